@@ -1,0 +1,1 @@
+"""Describe someone's tensors as boxes of logical tensors. An adapter never moves memory."""

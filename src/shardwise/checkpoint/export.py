@@ -1,0 +1,142 @@
+"""Turn a checkpoint into a Hugging Face folder, in one process and within a budget."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shardwise import device
+from shardwise.adapters import experts, optimizer
+from shardwise.adapters.describe import describe
+from shardwise.adapters.shard import Shard
+from shardwise.checkpoint import commit, contents, manifest, rng, safetensors, values, verify
+from shardwise.checkpoint.reading import lanes_for, read_copies
+from shardwise.checkpoint.stored import StoredFile
+from shardwise.checkpoint.writing import write_at
+from shardwise.errors import CheckpointError, InputError
+from shardwise.layout import Box, Piece, plan
+from shardwise.layout.dtypes import DTYPES
+from shardwise.transport.copying import host_array
+from shardwise.transport.lanes import Lanes
+
+_MOST_SCRATCH_BYTES = 128 << 20
+
+
+def export(folder: Path, out: Path, assets: Path | None, dtype: str, budget: int, file_bytes: int) -> None:
+    """`assets` holds the tokenizer and the other files that go with the weights."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
+    saved = manifest.read(folder)
+    facts = values.decode(saved.values).get(contents.HUGGING_FACE)
+    if facts is None:
+        raise InputError(f"{folder} does not hold a transformers model; read it with shardwise.load")
+    files = verify.open_files(folder, saved)
+    groups = list(_fill_groups(_outputs(files, facts, dtype), file_bytes))
+    names = [f"model-{at:05}-of-{len(groups):05}.safetensors" for at in range(1, len(groups) + 1)]
+    names = names if len(groups) > 1 else [safetensors.SINGLE]
+
+    out = out.resolve()
+    aside = out.with_name(f".{out.name}{commit.PARTIAL}")
+    try:
+        shutil.rmtree(aside, ignore_errors=True)
+        aside.mkdir(parents=True)
+        with lanes_for(budget // 2) as lanes:
+            verify.check_segments(verify.share_of_segments(folder, saved, 0, 1), lanes)
+            for name, group in zip(names, groups, strict=True):
+                _write_weights(aside / name, group, files, lanes)
+        if len(groups) > 1:
+            homes = {piece.name: name for name, group in zip(names, groups, strict=True) for piece in group}
+            total = sum(piece.nbytes for group in groups for piece in group)
+            _write_json(aside / safetensors.INDEX, safetensors.Index(metadata={"total_size": total}, weight_map=homes))
+        _write_companions(aside, assets, facts, dtype)
+        for path in aside.rglob("*"):
+            commit.sync(path)
+        commit.publish_folder(aside, out)
+    except OSError as error:
+        raise CheckpointError(f"cannot write {out}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _outputs(files: list[StoredFile], facts: dict[str, Any], dtype: str) -> list[Piece]:
+    """Whole tensors, as the model's files have them. Buffers, such as a router's bias, keep their dtype."""
+    outputs = {
+        piece.name: Piece((piece.name,), piece.shape, Box.whole(piece.shape), piece.dtype)
+        for file in files
+        for piece in file.pieces
+        if not piece.name.startswith((optimizer.PREFIX, rng.PREFIX))
+    }
+    for name, shape in facts["stacked_in_files"].items():
+        stacked = Piece((name,), tuple(shape), Box.whole(shape), dtype)
+        for part in experts.unstack(stacked):
+            del outputs[part.piece.name]
+        outputs[name] = stacked
+    kept = set(facts["buffers"])
+    return [
+        replace(piece, dtype=dtype) if DTYPES[piece.dtype].floating and name not in kept else piece
+        for name, piece in outputs.items()
+    ]
+
+
+def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
+    """Consecutive pieces, each group within `most_bytes` unless one piece is larger."""
+    group: list[Piece] = []
+    used = 0
+    for piece in pieces:
+        if group and used + piece.nbytes > most_bytes:
+            yield group
+            group, used = [], 0
+        group.append(piece)
+        used += piece.nbytes
+    yield group
+
+
+def _write_weights(path: Path, pieces: list[Piece], files: list[StoredFile], lanes: Lanes) -> None:
+    pieces = sorted(pieces, key=lambda piece: -piece.itemsize)  # so that every tensor is aligned
+    header = safetensors.encode_header(pieces, [piece.name for piece in pieces], {})
+    room = max(1, min(lanes.budget, _MOST_SCRATCH_BYTES) // 8) * 8
+    scratch, layout = device.byte_buffer(room), [file.pieces for file in files]
+    parts = [replace(piece, box=box) for piece in pieces for box in piece.box.split(room // piece.itemsize)]
+    with path.open("xb", buffering=0) as file:
+        write_at(file.fileno(), header, 0)
+        offset = len(header)
+        for batch in _fill_groups(parts, room):
+            state: dict[str, list[Shard]] = {}
+            used = 0
+            for part in batch:
+                view = scratch[used : used + part.nbytes].view(device.dtype_named(part.dtype)).view(part.box.size)
+                state.setdefault(part.name, []).append(Shard(view, part.shape, part.box.offset))
+                used += part.nbytes
+            target = describe(state)
+            read_copies(files, plan(layout, target.pieces), target, lanes)
+            write_at(file.fileno(), host_array(scratch)[:used], offset)
+            offset += used
+
+
+def _write_companions(out: Path, assets: Path | None, facts: dict[str, Any], dtype: str) -> None:
+    if facts["generation_config"]:
+        _write_json(out / "generation_config.json", facts["generation_config"])
+    if assets:
+        shutil.copytree(assets, out, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    config = json.loads((out / "config.json").read_bytes()) if (out / "config.json").exists() else facts["config"]
+    _write_json(out / "config.json", _with_dtype({**config, "dtype": dtype}, dtype))
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    return {
+        key: dtype
+        if key in ("dtype", "torch_dtype")
+        else _with_dtype(value, dtype)
+        if key.endswith("_config") and isinstance(value, dict)
+        else value
+        for key, value in config.items()
+    }
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(msgspec.to_builtins(content), indent=2) + os.linesep)

@@ -1,0 +1,92 @@
+"""Fill a state from files, each rank reading only its own boxes."""
+
+import os
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from shardwise import device as devices
+from shardwise.adapters import huggingface
+from shardwise.adapters.describe import Rename, describe
+from shardwise.adapters.module import derived_buffers, materialise, unwrap
+from shardwise.adapters.shard import State
+from shardwise.checkpoint import dcp, manifest, safetensors, verify
+from shardwise.checkpoint.reading import lanes_for, read_copies
+from shardwise.checkpoint.stored import StoredFile
+from shardwise.errors import InputError, LayoutError, listed
+from shardwise.layout import Holding, Piece, plan
+from shardwise.sizes import DEFAULT_BUDGET, parse_budget
+
+
+def load(
+    state: State,
+    path: str | os.PathLike[str],
+    *,
+    budget: int | str = DEFAULT_BUDGET,
+    rename: Rename | None = None,
+    device: torch.device | str | None = None,
+) -> None:
+    """Fill `state` in place. No process group is used.
+
+    Args:
+        state: a module or a dict. A module may be on the meta device, sharded or not.
+        path: a safetensors file, a Hugging Face folder, a checkpoint of `shardwise.save`, or a
+            `torch.distributed.checkpoint` folder.
+        budget: a hard limit on the buffers used.
+        rename: gives a tensor's name in the files, or None to leave it out.
+        device: where tensors on the meta device get their memory. By default this process's accelerator.
+    """
+    path, budget = Path(path).expanduser(), parse_budget(budget)
+    target = describe(state, rename)
+    target.check_unquantised()
+    saved = manifest.read(path) if (path / manifest.NAME).exists() and not (path / "config.json").exists() else None
+    if saved:
+        files = verify.open_files(path, saved)
+    else:
+        files = dcp.open_folder(path, target.pieces) if dcp.is_folder(path) else safetensors.open_weights(path)
+    copies = plan([file.pieces for file in files], _as_files_may_name(state, target.pieces))
+    _refuse_quantised(files, [files[copy.holder].stored[copy.source].piece for copy in copies], target.pieces)
+
+    if saved:
+        with lanes_for(budget) as lanes:
+            verify.check_segments(verify.segments_read_by(copies, files, saved), lanes)
+    if isinstance(state, nn.Module) and _prepare(state, torch.device(device) if device else devices.current()):
+        target = describe(state, rename)
+    target.check_in_memory()
+    target.check_writable()
+    with lanes_for(budget, target.views) as lanes:
+        read_copies(files, copies, target, lanes)
+
+
+def _as_files_may_name(state: State, pieces: Holding) -> Holding:
+    model = unwrap(state) if isinstance(state, nn.Module) else None
+    if not huggingface.is_pretrained(model):
+        return pieces
+    return [
+        replace(piece, names=(*piece.names, *(o for name in piece.names for o in huggingface.other_names(model, name))))
+        for piece in pieces
+    ]
+
+
+def _refuse_quantised(files: list[StoredFile], sources: Holding, wanted: Holding) -> None:
+    """An fp8 weight without its scale would load as the wrong values."""
+
+    def is_fp8(piece: Piece) -> bool:
+        return piece.dtype.startswith("float8")
+
+    if (fp8 := [piece.name for piece in sources if is_fp8(piece)]) and not any(map(is_fp8, wanted)):
+        raise InputError(f"{files[0].path.parent} is quantised ({listed(fp8, 2)}); use the model's bf16 release")
+
+
+def _prepare(model: nn.Module, on: torch.device) -> bool:
+    """Give memory to meta tensors, and values to the buffers that no file has. True if any tensor is new."""
+    unset = [name for name, buffer in derived_buffers(model).items() if buffer.is_meta]
+    on_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    if on_meta:
+        materialise(model, on)
+    computed, buffers = huggingface.compute_buffers(model), derived_buffers(model)
+    if unknown := [name for name in unset if id(buffers[name]) not in computed]:
+        raise LayoutError(f"no file holds the buffers {listed(unknown)}; make them on a real device, not on meta")
+    return on_meta

@@ -1,0 +1,72 @@
+"""The file that makes a folder a checkpoint. It is written last, and replaced in one step."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import xxhash
+
+from shardwise.errors import CheckpointError, InputError
+
+NAME = "manifest.json"
+FORMAT, FORMAT_VERSION = "shardwise-checkpoint", 1
+DATA_FILES = "rank-*.safetensors"
+
+
+class FileRecord(msgspec.Struct, frozen=True):
+    name: Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\.safetensors$")]
+    segments: list[tuple[int, str]]  # length and XXH3-64, end to end; the first is the header
+
+    @property
+    def nbytes(self) -> int:
+        return sum(length for length, _ in self.segments)
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    ranks: int
+    files: list[FileRecord]
+    values: dict[str, Any]
+
+
+class _Envelope(msgspec.Struct):
+    format: str = ""
+    format_version: int = 0
+    checksum: str = ""
+    content: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def write(path: Path, manifest: Manifest) -> None:
+    content = msgspec.Raw(msgspec.json.encode(manifest))
+    envelope = _Envelope(FORMAT, FORMAT_VERSION, _checksum(content), content)
+    with path.open("wb") as file:
+        file.write(msgspec.json.encode(envelope))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    if not folder.is_dir():
+        raise InputError(f"there is no checkpoint at {folder}")
+    try:
+        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        if envelope.format != FORMAT or envelope.checksum != _checksum(envelope.content, envelope.format_version):
+            raise CheckpointError(f"{path} is damaged: its checksum does not match")
+        if envelope.format_version != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {envelope.format_version}; upgrade shardwise to read it")
+        return msgspec.json.decode(envelope.content, type=Manifest)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether the folder has a file of our manifest's name that somebody else wrote."""
+    return (folder / NAME).exists() and not any(folder.glob(DATA_FILES))
+
+
+def _checksum(content: msgspec.Raw, version: int = FORMAT_VERSION) -> str:
+    """Covers the version too, so that a flipped bit there reads as damage and not as a later format."""
+    return xxhash.xxh3_64_hexdigest(f"{version}:".encode() + bytes(content))

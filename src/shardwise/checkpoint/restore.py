@@ -1,0 +1,88 @@
+"""Restore a checkpoint on any layout. Every rank checks first; only then does any of them write."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.adapters.optimizer import OptimizerState
+from shardwise.adapters.shard import State
+from shardwise.checkpoint import background, contents, manifest, rng, values, verify
+from shardwise.checkpoint.peers import Peers
+from shardwise.checkpoint.reading import lanes_for, read_copies
+from shardwise.errors import LayoutError
+from shardwise.layout import plan
+from shardwise.sizes import DEFAULT_BUDGET, parse_budget
+
+
+def restore(
+    path: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: contents.Stateful | None = None,
+    state: State | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+    group: dist.ProcessGroup | None = None,
+    timeout: float = 1800.0,
+) -> dict[str, Any]:
+    """Fill what is passed from a checkpoint of `save`, in place, and return its `extra`. Every rank calls this.
+
+    A damaged file raises `CheckpointError` on every rank, and a missing tensor `LayoutError`, before
+    anything changes. The random generators are restored with the optimizer, on the same number of ranks.
+    """
+    folder, budget = Path(path).expanduser(), parse_budget(budget)
+    background.settle()
+    peers = Peers(group, timeout)
+    checked: list[Callable[[], dict[str, Any]]] = []
+
+    def check() -> bool:
+        checked.append(_check(folder, model, optimizer, scheduler, state, budget, peers))
+        return True
+
+    peers.together(check, bool)
+    return checked[0]()
+
+
+def _check(
+    folder: Path,
+    model: nn.Module | None,
+    optimizer: Optimizer | None,
+    scheduler: contents.Stateful | None,
+    state: State | None,
+    budget: int,
+    peers: Peers,
+) -> Callable[[], dict[str, Any]]:
+    """Plan and verify, changing nothing. Returns the function that does the changing."""
+    saved = manifest.read(folder)
+    files = verify.open_files(folder, saved)
+    plain = values.decode(saved.values)
+    if scheduler is not None and contents.SCHEDULER not in plain:
+        raise LayoutError(f"{folder} was saved without a scheduler")
+    adapter = OptimizerState(optimizer, model) if optimizer is not None else None
+    of_optimizer, state_dict = adapter.targets(plain) if adapter else ({}, {})
+    generators = {}
+    if adapter and saved.ranks == peers.size:
+        names = {piece.name for piece in files[peers.rank].pieces}
+        generators = {name: tensor for name, tensor in rng.capture(peers.rank).items() if name in names}
+    target = contents.describe_all(model, state, of_optimizer, generators)
+    target.check_writable()
+    copies = plan([file.pieces for file in files], target.pieces, peers.rank)
+    with lanes_for(budget) as lanes:
+        verify.check_segments(verify.share_of_segments(folder, saved, peers.rank, peers.size), lanes)
+
+    def fill() -> dict[str, Any]:
+        with lanes_for(budget, target.views) as lanes:
+            read_copies(files, copies, target, lanes)
+        if adapter:
+            adapter.adopt(state_dict)
+        if scheduler is not None:
+            scheduler.load_state_dict(plain[contents.SCHEDULER])
+        rng.reinstate(generators)
+        return dict(plain[contents.EXTRA])
+
+    return fill

@@ -1,0 +1,77 @@
+"""Write one rank's pieces as a safetensors file, hashing each part while it is still in cache."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+
+from shardwise import disk
+from shardwise.adapters.describe import cut
+from shardwise.checkpoint import safetensors
+from shardwise.checkpoint.manifest import FileRecord
+from shardwise.checkpoint.reading import share_out
+from shardwise.layout import Box, Piece
+from shardwise.transport.lanes import Lanes
+from shardwise.transport.packing import Packed
+
+PIECES_KEY = "shardwise.pieces"
+_SEGMENT_BYTES = 16 << 20
+
+
+@dataclass
+class _Segment:
+    start: int
+    length: int = 0
+    views: list[torch.Tensor] = field(default_factory=list)
+    digest: str = ""
+
+
+def write_file(path: Path, pieces: Sequence[Piece], views: Sequence[torch.Tensor], lanes: Lanes) -> FileRecord:
+    """Returns once the file is on the disk."""
+    order = sorted(range(len(pieces)), key=lambda at: -pieces[at].itemsize)  # so that every tensor is aligned
+    pieces, views = [pieces[at] for at in order], [views[at] for at in order]
+    uses = Counter(piece.name for piece in pieces)
+    keys = [piece.name if uses[piece.name] == 1 else f"{piece.name}{piece.box}" for piece in pieces]
+    boxes = msgspec.json.encode(dict(zip(keys, pieces, strict=True))).decode()
+    header = safetensors.encode_header(pieces, keys, {PIECES_KEY: boxes})
+
+    segments = [_Segment(len(header))]
+    for view in views:
+        for box in Box.whole(view.shape).split(lanes.batch_bytes // view.itemsize) if view.numel() else ():
+            if segments[-1].length >= _SEGMENT_BYTES:
+                segments.append(_Segment(segments[-1].start + segments[-1].length))
+            segments[-1].views.append(cut(view, box))
+            segments[-1].length += box.numel * view.itemsize
+
+    def write_segment(segment: _Segment, buffer: Callable[[], torch.Tensor]) -> None:
+        digest, offset = xxhash.xxh3_64(), segment.start
+        for view in segment.views:
+            packed = Packed([view], view.dtype, buffer)
+            packed.gather()
+            digest.update(packed.bytes.data)
+            write_at(file.fileno(), packed.bytes, offset)
+            disk.release(view)
+            offset += view.nbytes
+        segment.digest = digest.hexdigest()
+        # Starts the write-back now, so that the disk works while we copy and the fsync finds little left.
+        os.posix_fadvise(file.fileno(), segment.start, segment.length, os.POSIX_FADV_DONTNEED)
+
+    with path.open("xb", buffering=0) as file:
+        write_at(file.fileno(), header, 0)
+        share_out(lanes, segments, write_segment)
+        os.fsync(file.fileno())
+    written = [(segment.length, segment.digest) for segment in segments if segment.length]
+    return FileRecord(path.name, [(len(header), xxhash.xxh3_64_hexdigest(header)), *written])
+
+
+def write_at(descriptor: int, data: Any, offset: int) -> None:
+    rest = memoryview(data)
+    while rest.nbytes:
+        count = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[count:], offset + count

@@ -1,0 +1,50 @@
+"""Tensors that rest in a file. They are mapped, and whoever touches one hands its pages back with `release`."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from pathlib import Path
+
+import torch
+
+from shardwise.errors import RunError
+from shardwise.sizes import format_bytes
+
+_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
+_FAULT_AROUND = 2 << 20  # the kernel maps neighbours of a touched page too
+
+
+def allocate(nbytes: int, folder: Path) -> mmap.mmap:
+    """Zeroed bytes in a file with no name, which therefore cannot outlive the process."""
+    nbytes = max(nbytes, 1)
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)  # or a full disk would be a SIGBUS later
+            mapping = mmap.mmap(file.fileno(), nbytes)
+    except OSError as error:
+        raise RunError(f"cannot offload {format_bytes(nbytes)} to {folder}: {error.strerror}") from None
+    _mappings[torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()] = mapping
+    return mapping
+
+
+def holds(tensor: torch.Tensor) -> bool:
+    return _find(tensor) is not None
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Drop the pages from this process; their contents stay. Does nothing to a tensor that is not on disk."""
+    if found := _find(tensor):
+        mapping, start = found
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        first = start // _FAULT_AROUND * _FAULT_AROUND
+        last = -(-(start + span * tensor.element_size()) // _FAULT_AROUND) * _FAULT_AROUND
+        mapping.madvise(mmap.MADV_DONTNEED, first, last - first)
+
+
+def _find(tensor: torch.Tensor) -> tuple[mmap.mmap, int] | None:
+    if _mappings and tensor.is_cpu and tensor.numel():
+        for address, mapping in list(_mappings.items()):
+            if 0 <= (start := tensor.data_ptr() - address) < len(mapping):
+                return mapping, start
+    return None

@@ -1,0 +1,31 @@
+"""Checks on what callers pass to a Publisher or a Subscriber."""
+
+import operator
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+from shardwise.errors import InputError
+
+_LONGEST_WAIT = 1e7
+
+
+def whole_number(name: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = -1
+    if not 0 <= number < 2**63:
+        raise InputError(f"{name} must be a whole number, 0 or more, not {value!r}")
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not float(value) >= 0:
+        raise InputError(f"{name} must be a number of seconds, 0 or more, not {value!r}")
+    return min(float(value), _LONGEST_WAIT)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

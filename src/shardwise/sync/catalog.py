@@ -1,0 +1,100 @@
+"""The ledger as a service, on publisher rank 0."""
+
+import threading
+
+from shardwise.errors import ShardwiseError
+from shardwise.sync import messages as m
+from shardwise.sync.ledger import Ledger, ReaderRecord
+from shardwise.transport.connect import Listener
+from shardwise.wire import Channel, ConnectionLostError, Message, Ok, Refusal
+
+_REPLY_SECONDS = 60.0
+_LINGER_SECONDS = 10.0
+
+
+class Catalog:
+    def __init__(self, where: tuple[str, int], secret: bytes, world_size: int, mode: m.Mode) -> None:
+        self._ledger = Ledger(world_size, mode)
+        self._reader_channels: set[Channel] = set()
+        self._listener = Listener(where, secret, self._serve)
+        self.port = self._listener.port
+
+    def close(self) -> None:
+        """The address is free at once. Ranks that are a moment behind rank 0 still get their last answers."""
+        self._listener.stop_accepting()
+        self._ledger.close()
+        for channel in self._reader_channels.copy():
+            channel.stop_listening()
+        if self._ledger.wait_for_ranks_to_leave(0):
+            self._listener.close()
+        else:
+            threading.Thread(target=self._linger, name="shardwise-linger", daemon=False).start()
+
+    def _linger(self) -> None:
+        self._ledger.wait_for_ranks_to_leave(_LINGER_SECONDS)
+        self._listener.close()
+
+    def _serve(self, channel: Channel) -> None:
+        join: m.JoinAsRank | m.JoinAsReader = channel.receive(m.JoinAsRank | m.JoinAsReader)
+        if isinstance(join, m.JoinAsRank):
+            self._ledger.add_rank(join)
+            try:
+                channel.send(Ok())
+                self._converse(channel, join.rank)
+            finally:
+                self._ledger.remove_rank(join.rank)
+        else:
+            reader, number = self._ledger.add_reader(join)
+            self._reader_channels.add(channel)
+            try:
+                channel.send(m.Welcome(number))
+                self._converse(channel, reader)
+            finally:
+                self._reader_channels.discard(channel)
+                self._ledger.remove_reader(reader, cleanly=False)
+
+    def _converse(self, channel: Channel, peer: int | ReaderRecord) -> None:
+        request: Message | None = None
+        while not isinstance(request, m.Leave):
+            channel.set_timeout(None)
+            request = channel.receive(m.RankRequest if isinstance(peer, int) else m.ReaderRequest)
+            try:
+                reply = self._for_rank(peer, request) if isinstance(peer, int) else self._for_reader(peer, request)
+            except ConnectionLostError:
+                raise
+            except ShardwiseError as error:
+                reply = Refusal.of(error)
+            channel.set_timeout(_REPLY_SECONDS)
+            channel.send(reply)
+
+    def _for_rank(self, rank: int, request: Message | None) -> Message:
+        match request:
+            case m.Commit(version, slot):
+                self._ledger.commit(rank, version, slot)
+            case m.Reserve(wait):
+                return m.Slot(self._ledger.reserve(rank, wait))
+            case m.Withdraw(wait):
+                self._ledger.withdraw(rank, wait)
+            case m.AwaitReaders():
+                self._ledger.await_readers(request)
+            case m.Offer():
+                self._ledger.offer(rank, request)
+            case m.Leave():
+                self._ledger.remove_rank(rank)
+        return Ok()
+
+    def _for_reader(self, reader: ReaderRecord, request: Message | None) -> Message:
+        match request:
+            case m.Acquire():
+                return self._ledger.acquire(reader, request)
+            case m.Release():
+                return m.Released(self._ledger.release(reader, request))
+            case m.ListRanks():
+                return m.Ranks(self._ledger.listings())
+            case m.GetPieces(fingerprint):
+                return m.EncodedPieces(self._ledger.pieces(fingerprint))
+            case m.Offer():
+                self._ledger.offer(reader, request)
+            case m.Leave():
+                self._ledger.remove_reader(reader, cleanly=True)
+        return Ok()

@@ -1,0 +1,156 @@
+"""What ranks and readers say to the catalog."""
+
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+import xxhash
+
+from shardwise.layout import Holding, Piece
+from shardwise.transport.address import Endpoint
+from shardwise.transport.protocol import Index, Seconds
+from shardwise.wire import Message
+
+Mode = Literal["staged", "direct"]
+Name = Annotated[str, msgspec.Meta(max_length=256)]
+SLOTS: dict[Mode, int] = {"staged": 2, "direct": 1}
+
+
+class Stamp(NamedTuple):
+    """A version belongs to one life of a publisher: after a restart the same number may mean other weights."""
+
+    life: str
+    version: int
+
+    def __str__(self) -> str:
+        return f"{self.life}/{self.version}"
+
+
+class Pieces(Message, frozen=True):
+    pieces: list[Piece]
+
+
+class Listing(NamedTuple):
+    endpoint: Endpoint
+    fingerprint: str
+
+
+class Offer(Message, frozen=True):
+    """A holder's server and pieces. The catalog passes the encoded `Pieces` on without reading them."""
+
+    endpoint: Endpoint
+    pieces: bytes
+
+    @staticmethod
+    def of(endpoint: Endpoint, pieces: Holding) -> "Offer":
+        return Offer(endpoint, msgspec.msgpack.encode(Pieces(list(pieces))))
+
+    def listing(self) -> Listing:
+        return Listing(self.endpoint, xxhash.xxh3_128_hexdigest(self.pieces))
+
+
+# From a publisher rank
+
+
+class JoinAsRank(Message, frozen=True):
+    rank: Index
+    world_size: Index
+    mode: Mode
+
+
+class Reserve(Message, frozen=True):
+    """Ask for a slot that may be overwritten."""
+
+    wait: Seconds
+
+
+class Slot(Message, frozen=True):
+    index: Index
+
+
+class Commit(Message, frozen=True):
+    version: Index
+    slot: Index
+
+
+class Withdraw(Message, frozen=True):
+    """Take back all of this rank's versions, after serving the pulls that wait for them."""
+
+    wait: Seconds
+
+
+class AwaitReaders(Message, frozen=True):
+    version: Index
+    readers: Index
+    timeout: Seconds
+    transport: str | None = None  # count only the readers that use this one
+
+
+class Leave(Message, frozen=True):
+    pass
+
+
+RankRequest = Offer | Reserve | Commit | Withdraw | AwaitReaders | Leave
+
+
+# From a reader
+
+
+class JoinAsReader(Message, frozen=True):
+    name: Name
+    transport: Name
+    holds: Stamp | None
+
+
+class Welcome(Message, frozen=True):
+    number: int  # readers prefer different replicas by it
+
+
+class Acquire(Message, frozen=True):
+    version: Index | None
+    exact: bool
+    timeout: Seconds
+    base: Stamp | None  # also lease this version, for a delta against it
+    attempt: int
+
+
+class Relay(NamedTuple):
+    """Another reader that has, or is fetching, the leased version."""
+
+    name: str
+    listing: Listing
+    attempt: int
+
+
+class Lease(Message, frozen=True):
+    stamp: Stamp
+    epoch: int  # changes whenever a rank's offer does
+    slots: list[Index]  # by rank
+    base_slots: list[Index] | None
+    relays: list[Relay]  # in the order of their leases
+
+
+class Release(Message, frozen=True):
+    outcome: Literal["copied", "untouched", "broken"]
+
+
+class Released(Message, frozen=True):
+    revoked: str | None  # the reason
+
+
+class ListRanks(Message, frozen=True):
+    pass
+
+
+class Ranks(Message, frozen=True):
+    listings: list[Listing]
+
+
+class GetPieces(Message, frozen=True):
+    fingerprint: str
+
+
+class EncodedPieces(Message, frozen=True):
+    pieces: bytes
+
+
+ReaderRequest = Offer | Acquire | Release | ListRanks | GetPieces | Leave

@@ -1,0 +1,101 @@
+"""A reader's connection to the catalog. It outlives the publishers that it talks to."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from shardwise import wire
+from shardwise.errors import DeadlineError, SyncError
+from shardwise.layout import Holding
+from shardwise.sync import messages as m
+from shardwise.transport import address, connect
+from shardwise.transport.protocol import Holder
+from shardwise.wire import Channel, ConnectionLostError, Ok
+
+_RETRY_SECONDS = 0.05
+_GRACE_SECONDS = 2.0  # for an answer to arrive, beyond the wait that the catalog was asked for
+
+
+class Session:
+    def __init__(
+        self,
+        where: tuple[str, int],
+        secret: bytes,
+        introduce: Callable[[], m.JoinAsReader],
+        offer: Callable[[str], m.Offer | None],
+    ) -> None:
+        """`offer` is given our address towards the catalog, and says what this reader relays."""
+        self._where, self._secret, self._introduce, self._offer = where, secret, introduce, offer
+        self._channel: Channel | None = None
+        self._offered: m.Offer | None = None
+        self._pieces: dict[str, Holding] = {}
+        self.number = 0
+        self.patience = _GRACE_SECONDS
+
+    def join_if_there(self) -> None:
+        """So that `Publisher.wait` can name a reader that has not pulled yet."""
+        with contextlib.suppress(SyncError):
+            self._join(_GRACE_SECONDS)
+
+    def acquire(self, ask: m.Acquire) -> m.Lease:
+        """Wait for a lease, from this publisher or from the one that takes its place."""
+        deadline = time.monotonic() + ask.timeout
+        while True:
+            try:
+                channel = self._channel or self._join(max(deadline - time.monotonic(), _GRACE_SECONDS))
+                if (offer := self._offer(channel.socket.getsockname()[0])) and offer is not self._offered:
+                    channel.call(offer, Ok, self.patience)
+                    self._offered = offer
+                left = max(deadline - time.monotonic(), 0.0)
+                return channel.call(replace(ask, timeout=left), m.Lease, left + _GRACE_SECONDS)
+            except ConnectionLostError as error:
+                was_stale = self._channel is not None
+                self._hang_up()
+                if time.monotonic() >= deadline and not was_stale:
+                    raise DeadlineError(f"no publisher answered in {ask.timeout:g} s: {error}") from None
+            time.sleep(_RETRY_SECONDS)
+
+    def release(self, release: m.Release) -> str | None:
+        """Why the lease was revoked, if it was."""
+        return self._ask(release, m.Released).revoked
+
+    def ranks(self) -> list[Holder]:
+        listings = self._ask(m.ListRanks(), m.Ranks).listings
+        self._pieces = {listing.fingerprint: self.pieces_of(listing) for listing in listings}
+        return [
+            Holder(f"publisher rank {rank}", listing.endpoint, self.pieces_of(listing))
+            for rank, listing in enumerate(listings)
+        ]
+
+    def pieces_of(self, listing: m.Listing) -> Holding:
+        if listing.fingerprint not in self._pieces:
+            encoded = self._ask(m.GetPieces(listing.fingerprint), m.EncodedPieces).pieces
+            self._pieces[listing.fingerprint] = wire.decode(encoded, m.Pieces).pieces
+        return self._pieces[listing.fingerprint]
+
+    def close(self) -> None:
+        with contextlib.suppress(SyncError):
+            if self._channel:
+                self._channel.call(m.Leave(), Ok, _GRACE_SECONDS)
+        self._hang_up()
+
+    def _join(self, patience: float) -> Channel:
+        channel = connect.dial(self._where, self._secret, f"the publisher at {address.join(*self._where)}", patience)
+        try:
+            self.number = channel.call(self._introduce(), m.Welcome, patience).number
+        except BaseException:
+            channel.close()
+            raise
+        self._channel = channel
+        return channel
+
+    def _ask(self, request: wire.Message, expected: type[wire.Reply]) -> wire.Reply:
+        assert self._channel
+        return self._channel.call(request, expected, self.patience)
+
+    def _hang_up(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = self._offered = None

@@ -1,0 +1,53 @@
+"""Where pieces lie in a holder's memory, for the transports in which the reader fetches them by itself."""
+
+from operator import mul
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardwise.errors import SyncError
+from shardwise.transport.packing import Read
+from shardwise.transport.protocol import Index, Source
+
+
+class Placement(NamedTuple):
+    region: Index
+    offset: Index  # in elements, like the strides
+    strides: tuple[Index, ...]
+
+    def start_of(self, read: Read) -> int:
+        return self.offset + sum(map(mul, read.box.offset, self.strides))
+
+    def byte_runs(self, read: Read) -> tuple[np.ndarray[Any, Any], int]:
+        """Where each contiguous run of the read starts in its region, in row-major order, and their length."""
+        outer, length = list(zip(read.box.size, self.strides, strict=True)), 1
+        while outer and (outer[-1][0] == 1 or outer[-1][1] == length):
+            length *= outer.pop()[0]
+        starts = np.array([self.start_of(read)])
+        for size, stride in outer:
+            starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+        return starts * read.dtype.itemsize, length * read.dtype.itemsize
+
+
+def locate(source: Source) -> tuple[list[torch.UntypedStorage], list[list[Placement]]]:
+    """The regions, which are the arenas and then each device storage, and each slot's placements in them."""
+    if source.arenas is None:
+        raise SyncError("this holder serves over TCP only")
+    arenas = source.arenas
+    regions = [arena.bytes().untyped_storage() for arena in arenas]
+    numbers: dict[int, int] = {}
+
+    def place(view: torch.Tensor) -> Placement:
+        if not view.numel():
+            return Placement(0, 0, view.stride())
+        if view.is_cpu:
+            region = next(at for at, arena in enumerate(arenas) if arena.contains(view.data_ptr()))
+            return Placement(region, (view.data_ptr() - arenas[region].address) // view.itemsize, view.stride())
+        storage = view.untyped_storage()
+        if storage._cdata not in numbers:
+            numbers[storage._cdata] = len(regions)
+            regions.append(storage)
+        return Placement(numbers[storage._cdata], int(view.storage_offset()), view.stride())
+
+    return regions, [[place(view) for view in slot] for slot in source.slots]

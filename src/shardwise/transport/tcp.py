@@ -1,0 +1,36 @@
+"""Between hosts: raw bytes on several streams, straight from and into contiguous host memory."""
+
+from shardwise.transport.protocol import Index, Seconds, Snapshot, Source
+from shardwise.transport.routes import Route, RoutedLink, Routes
+from shardwise.wire import Channel, Message, Ok
+
+_GATE_SHARE = 0.8  # of the reader's patience, so that it hears the reason and not its own timeout
+
+
+class Fetch(Message, frozen=True):
+    """Answered by `Ok`, each batch's bytes, and a second `Ok` if the snapshot lasted."""
+
+    route: Index
+    snapshot: Snapshot
+    patience: Seconds
+
+
+def serve_fetch(request: Fetch, source: Source, routes: Routes, channel: Channel) -> None:
+    source.gate(request.snapshot, request.patience * _GATE_SHARE)
+    route = routes.packed(request.route, request.snapshot.slot)
+    channel.send(Ok())
+    for packed in route:
+        packed.gather()
+        channel.write(packed.bytes)
+    source.gate(request.snapshot, 0)
+    channel.send(Ok())
+
+
+class TcpLink(RoutedLink):
+    def run(self, route: Route, snapshot: Snapshot) -> int:
+        route.channel.call(Fetch(route.number, snapshot, self.reader.patience), Ok, self.reader.patience)
+        for packed in route.packed:
+            route.channel.read_into(packed.bytes)
+            packed.scatter()
+        route.channel.receive(Ok)
+        return sum(packed.flat.nbytes for packed in route.packed)

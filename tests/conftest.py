@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import hosts as test_hosts
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    TOKENIZERS_PARALLELISM="false",
+)
+os.environ.pop("SHARDWISE_SECRET", None)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=100, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A skipped test proves nothing, so CI counts it as failed."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    try:
+        network = test_hosts.Network(4)
+    except test_hosts.NotPermittedError as error:
+        pytest.skip(f"hosts are network namespaces, which this user cannot make: {error}")
+    with network:
+        yield network.hosts
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random-weight model of an architecture."""
+    from tests.support import models
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture="llama"):
+        if not (root / architecture).exists():
+            models.save_tiny(architecture, root / architecture)
+        return root / architecture
+
+    return folder

@@ -1,0 +1,91 @@
+"""Tiny random-weight models, with a tokenizer of one token a character."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import WordLevel
+from torch.distributed.fsdp import fully_shard
+
+SPECIAL = ["<bos>", "<eos>", "<end>", "<unk>"]
+LETTERS = string.ascii_lowercase + string.digits + " +=?:.\n"
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role[0] }}:{{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if enable_thinking %}think{% endif %}{% endif %}"
+)
+_COMMON = {
+    "vocab_size": len(SPECIAL) + len(LETTERS) + 6,  # ids beyond the tokenizer's, as real models have
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.08,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+_SPECIFIC = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma": {},
+    "gemma2": {"sliding_window": 6, "final_logit_softcapping": 2.0},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
+    "gpt2": {"max_position_embeddings": 512},
+    "gpt_neox": {},
+    "mamba": {"state_size": 4},
+}
+
+
+def tokenizer():
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *LETTERS])}
+    core = Tokenizer(WordLevel(vocabulary, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 0)])
+    core.decoder = decoders.Fuse()
+    special = {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "extra_special_tokens": ["<end>"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special)
+
+
+def config(architecture="llama", **changes):
+    return transformers.AutoConfig.for_model(architecture, **{**_COMMON, **_SPECIFIC[architecture], **changes})
+
+
+def build(architecture="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config(architecture, **changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def save_tiny(architecture, folder, **changes):
+    model = build(architecture, **changes)
+    model.generation_config.eos_token_id = [1, 2]
+    model.save_pretrained(folder, max_shard_size="100KB" if architecture == "qwen3_moe" else "1GB")
+    tokenizer().save_pretrained(folder)
+
+
+def on_meta(folder):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
+
+
+def shard(model, **options):
+    for module in model.modules():
+        if type(module).__name__ in model._no_split_modules:
+            fully_shard(module, **options)
+    return fully_shard(model, **options)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 20)[None]).logits
