@@ -7,6 +7,7 @@ import socket
 import statistics
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -140,7 +141,7 @@ class Rank:
     def checkpoint_in_ram(self):
         state = self.state.state_dict() if isinstance(self.state, torch.nn.Module) else self.state
         planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
-        with self.folder() as folder:
+        with self.folder() as folder, warnings.catch_warnings(action="ignore"):
 
             def sync() -> None:
                 if self.trains:
@@ -194,7 +195,7 @@ def measure(kind: str, rounds: int) -> dict[str, tuple[float, float]]:
         rank.verify()
         del sync
     with rank.checkpoint_in_ram() as sync:
-        results["checkpoint in RAM"] = min(span(sync) for _ in range(2)), results["staged"][1]
+        results["checkpoint in RAM"] = min(span(sync) for _ in range(1 if kind == "MoE" else 2)), results["staged"][1]
     rank.verify()
     with rank.ours("direct", "tcp") as sync, rank.bare_socket() as send:
         results["tcp"] = tuple(medians({"tcp": sync, "socket": send}, rounds).values())

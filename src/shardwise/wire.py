@@ -110,6 +110,14 @@ class Channel:
         except OSError as error:
             raise self._failure(error) from None
 
+    def write_file(self, descriptor: int, offset: int, count: int) -> None:
+        stop = offset + count
+        try:
+            while offset < stop:
+                offset += os.sendfile(self.socket.fileno(), descriptor, offset, stop - offset)
+        except OSError as error:
+            raise self._failure(error) from None
+
     def read_into(self, buffer: Any) -> None:
         rest = memoryview(buffer)
         try:

@@ -17,6 +17,14 @@ def test_merged_copies_equal_single_ones(order, used, cast):
     assert torch.equal(target, expected)
 
 
+@given(st.permutations(range(12)), st.sampled_from([(), (5,), (4, 6)]), st.booleans())
+def test_separate_small_tensors_are_scattered_exactly(order, shape, strided):
+    source = torch.randn(12, *shape, 1 + strided)[..., 0]
+    targets = [torch.zeros(shape) for _ in order]
+    CopyList((targets[to], source[origin]) for to, origin in enumerate(order)).run()
+    assert torch.equal(torch.stack(targets), source[list(order)])
+
+
 def test_stacked_experts_are_one_copy_unless_that_is_over_the_limit():
     source, target = torch.randn(64, 4, 6), torch.zeros(64, 4, 3)
     pairs = [(target[expert], source[expert, :, :3]) for expert in range(64)]

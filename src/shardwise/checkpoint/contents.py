@@ -19,7 +19,7 @@ from shardwise.adapters.shard import State
 from shardwise.checkpoint import rng, values
 from shardwise.errors import InputError
 from shardwise.layout import Piece
-from shardwise.transport.copying import host_array
+from shardwise.transport.host import host_array
 
 SCHEDULER, EXTRA, HUGGING_FACE = "scheduler", "extra", "huggingface"
 _SPREAD_FROM_BYTES = 1 << 20  # smaller replicas come from the lowest rank, as DDP's buffers do

@@ -21,7 +21,7 @@ from shardwise.checkpoint.writing import write_at
 from shardwise.errors import CheckpointError, InputError
 from shardwise.layout import Box, Piece, plan
 from shardwise.layout.dtypes import DTYPES
-from shardwise.transport.copying import host_array
+from shardwise.transport.host import host_array
 from shardwise.transport.lanes import Lanes
 
 _MOST_SCRATCH_BYTES = 128 << 20

@@ -16,7 +16,7 @@ from shardwise.checkpoint.stored import StoredFile
 from shardwise.checkpoint.writing import PIECES_KEY
 from shardwise.errors import CheckpointError
 from shardwise.layout import Copy, Piece
-from shardwise.transport.copying import host_array
+from shardwise.transport.host import host_array
 from shardwise.transport.lanes import Lanes
 
 _HEADER_BUDGET = 1 << 18

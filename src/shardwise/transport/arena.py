@@ -5,7 +5,6 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 
 import torch
 
@@ -33,9 +32,15 @@ class Arena(mmap.mmap):
 _arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
 
-def allocate(sizes: Sequence[int]) -> tuple[Arena, list[int]]:
-    """An arena with room for blocks of these sizes, and their offsets. Pages are taken only as they are written."""
-    *offsets, nbytes = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+def allocate(blocks: Sequence[tuple[tuple[int, ...], int]]) -> tuple[Arena, list[int]]:
+    """An arena for blocks, each a kind and a size, and their offsets. Pages are taken only as they are written.
+
+    Blocks of one kind lie side by side, so that their copies merge.
+    """
+    offsets, nbytes = [0] * len(blocks), 0
+    for position in sorted(range(len(blocks)), key=blocks.__getitem__):
+        offsets[position] = nbytes
+        nbytes += -(-blocks[position][1] // _ALIGNMENT) * _ALIGNMENT
     nbytes = max(nbytes, _ALIGNMENT)
     writable = os.memfd_create("shardwise")
     try:
@@ -54,7 +59,7 @@ def allocate(sizes: Sequence[int]) -> tuple[Arena, list[int]]:
 
 def allocate_slots(pieces: Holding, slots: int) -> tuple[Arena, list[list[torch.Tensor]]]:
     """An arena, and for each slot a contiguous tensor in it for each piece."""
-    arena, offsets = allocate([piece.nbytes for piece in pieces] * slots)
+    arena, offsets = allocate([((slot, *piece.box.size), piece.nbytes) for slot in range(slots) for piece in pieces])
     memory = arena.bytes()
     views = [
         memory[offset : offset + piece.nbytes].view(device.dtype_named(piece.dtype)).view(piece.box.size)
@@ -65,17 +70,18 @@ def allocate_slots(pieces: Holding, slots: int) -> tuple[Arena, list[list[torch.
 
 def adopt(tensors: Iterable[torch.Tensor]) -> list[Arena]:
     """The arenas of these tensors' host storages. One that is in none yet moves there, and its views follow."""
-    hosted = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.numel()]
+    hosted = {tensor.untyped_storage()._cdata: tensor for tensor in tensors if tensor.is_cpu and tensor.numel()}
     known, used, outside = list(_arenas.values()), {}, []
-    for storage in {storage._cdata: storage for storage in hosted}.values():
-        if home := next((arena for arena in known if arena.contains(storage.data_ptr())), None):
+    for tensor in hosted.values():
+        if home := next((arena for arena in known if arena.contains(tensor.data_ptr())), None):
             used[home.address] = home
         else:
-            outside.append(storage)
+            outside.append(tensor)
     if outside:
-        arena, offsets = allocate([storage.nbytes() for storage in outside])
+        arena, offsets = allocate([(tuple(tensor.shape), tensor.untyped_storage().nbytes()) for tensor in outside])
         used[arena.address] = arena
-        for storage, offset in zip(outside, offsets, strict=True):
+        for tensor, offset in zip(outside, offsets, strict=True):
+            storage = tensor.untyped_storage()
             block = arena.bytes(offset, storage.nbytes()).untyped_storage()
             block.copy_(storage)
             storage._swap_data_ptr_(block)  # type: ignore[attr-defined]

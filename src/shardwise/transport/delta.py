@@ -6,12 +6,11 @@ Each batch is a header and then either all its bytes, or: the number of changes 
 
 import struct
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
 from shardwise.errors import SyncError
-from shardwise.transport.copying import host_array
+from shardwise.transport.host import Array, host_array
 from shardwise.transport.proof import ProofLink, gather_comparable, is_cast
 from shardwise.transport.protocol import Index, Snapshot
 from shardwise.transport.routes import Route, Routes
@@ -20,8 +19,6 @@ from shardwise.wire import Channel, Message, Ok
 _BLOCK = 1 << 16
 _HEADER = struct.Struct("<iQ")  # changes, or _WHOLE; the checksum of the result
 _WHOLE = -1
-
-Array = np.ndarray[Any, Any]
 
 
 class Patch(Message, frozen=True):

@@ -17,6 +17,7 @@ import torch
 from shardwise import extras
 from shardwise.errors import DeadlineError, SyncError
 from shardwise.transport import address
+from shardwise.transport.host import Array
 from shardwise.transport.packing import Packed, Read, batches
 from shardwise.transport.protocol import Holder, Reader, Snapshot, Source, Task
 from shardwise.transport.regions import Placement, locate
@@ -25,8 +26,6 @@ from shardwise.wire import Message
 _QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "NIXL_TELEMETRY_ENABLE": "n", "NIXL_LOG_LEVEL": "ERROR"}
 _POLL_SECONDS = 5e-5
 _IDLE_MICROSECONDS = 100_000
-
-Array = np.ndarray[Any, Any]
 
 
 class Region(NamedTuple):

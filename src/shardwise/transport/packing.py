@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ import xxhash
 from shardwise import device
 from shardwise.adapters.describe import cut
 from shardwise.layout import Box
-from shardwise.transport.copying import CopyList, host_array
+from shardwise.transport.copying import CopyList
+from shardwise.transport.host import Array, host_array
 
 _ALONE_BYTES = 128 << 10  # from here on a system call costs less than a copy into the buffer
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,7 +43,7 @@ def batches(reads: Iterable[Read], most_bytes: int, wire: Callable[[Read], torch
     """Reads that travel together. A large one goes alone, so that contiguous memory needs no packing."""
     small: dict[object, list[Read]] = defaultdict(list)
     filled: dict[object, int] = defaultdict(int)
-    for whole in reads:
+    for whole in sorted(reads, key=lambda read: read.box.size):  # alike ones together, so that their copies merge
         itemsize = wire(whole).itemsize
         kind = whole.dtype, whole.target.dtype
         for read in whole.split(most_bytes // itemsize):
@@ -77,11 +78,11 @@ class Packed:
             self._pairs = [(part.view(view.shape), view) for part, view in zip(parts, views, strict=True)]
 
     @cached_property
-    def bits(self) -> np.ndarray[Any, Any]:
+    def bits(self) -> Array:
         return host_array(self.flat)
 
     @cached_property
-    def bytes(self) -> np.ndarray[Any, Any]:
+    def bytes(self) -> Array:
         return self.bits.view(np.uint8)
 
     def gather(self) -> None:

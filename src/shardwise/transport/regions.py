@@ -1,12 +1,13 @@
 """Where pieces lie in a holder's memory, for the transports in which the reader fetches them by itself."""
 
 from operator import mul
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from shardwise.errors import SyncError
+from shardwise.transport.host import Array
 from shardwise.transport.packing import Read
 from shardwise.transport.protocol import Index, Source
 
@@ -19,7 +20,7 @@ class Placement(NamedTuple):
     def start_of(self, read: Read) -> int:
         return self.offset + sum(map(mul, read.box.offset, self.strides))
 
-    def byte_runs(self, read: Read) -> tuple[np.ndarray[Any, Any], int]:
+    def byte_runs(self, read: Read) -> tuple[Array, int]:
         """Where each contiguous run of the read starts in its region, in row-major order, and their length."""
         outer, length = list(zip(read.box.size, self.strides, strict=True)), 1
         while outer and (outer[-1][0] == 1 or outer[-1][1] == length):

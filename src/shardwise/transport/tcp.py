@@ -21,7 +21,12 @@ def serve_fetch(request: Fetch, source: Source, routes: Routes, channel: Channel
     channel.send(Ok())
     for packed in route:
         packed.gather()
-        channel.write(packed.bytes)
+        address = packed.flat.data_ptr()
+        if arena := next((arena for arena in source.arenas or () if arena.contains(address)), None):
+            # The kernel sends the pages themselves. The reader's lease keeps them as they are until it has them.
+            channel.write_file(arena.descriptor, address - arena.address, packed.flat.nbytes)
+        else:
+            channel.write(packed.bytes)
     source.gate(request.snapshot, 0)
     channel.send(Ok())
 
