@@ -52,3 +52,10 @@ def tiny(tmp_path_factory):
         return root / architecture
 
     return folder
+
+
+@pytest.fixture
+def runs(tmp_path, tiny):
+    from tests.support.runs import Runs
+
+    return Runs(tmp_path, tiny())

@@ -4,7 +4,8 @@ Every function also works on a machine with nothing but a CPU, where `torch.acce
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 
 import msgspec
@@ -81,6 +82,22 @@ def finish_copies(devices: Iterable[torch.device]) -> None:
     """Wait for what this thread has queued on these accelerators."""
     for device in devices:
         torch.accelerator.current_stream(device).synchronize()
+
+
+@contextmanager
+def beside_compute(device: torch.device) -> Iterator[None]:
+    """Queue this thread's work on a stream of its own, so that it overlaps with the default one's."""
+    with nullcontext() if device == HOST else torch.Stream(device):
+        yield
+
+
+def take_peak_bytes() -> int:
+    """The most that was allocated on this process's accelerator since the last call."""
+    if kind() == "cpu":
+        return 0
+    peak = torch.accelerator.max_memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    return peak
 
 
 def byte_buffer(nbytes: int, on: torch.device = HOST, *, pinned: bool = False) -> torch.Tensor:

@@ -4,6 +4,8 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -12,10 +14,11 @@ from shardwise.errors import RunError
 from shardwise.sizes import format_bytes
 
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
+_ALIGNMENT = 64
 _FAULT_AROUND = 2 << 20  # the kernel maps neighbours of a touched page too
 
 
-def allocate(nbytes: int, folder: Path) -> mmap.mmap:
+def _allocate(nbytes: int, folder: Path) -> mmap.mmap:
     """Zeroed bytes in a file with no name, which therefore cannot outlive the process."""
     nbytes = max(nbytes, 1)
     try:
@@ -26,6 +29,17 @@ def allocate(nbytes: int, folder: Path) -> mmap.mmap:
         raise RunError(f"cannot offload {format_bytes(nbytes)} to {folder}: {error.strerror}") from None
     _mappings[torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()] = mapping
     return mapping
+
+
+def adopt(tensors: Iterable[torch.Tensor], folder: Path) -> torch.Tensor:
+    """Put a new file under these host tensors, which become zeros. Returns all its bytes."""
+    storages = list({t.untyped_storage()._cdata: t.untyped_storage() for t in tensors if t.numel()}.values())
+    *offsets, nbytes = accumulate((-(-each.nbytes() // _ALIGNMENT) * _ALIGNMENT for each in storages), initial=0)
+    mapping = _allocate(nbytes, folder)
+    for storage, offset in zip(storages, offsets, strict=True):
+        block = torch.frombuffer(mapping, dtype=torch.uint8, count=storage.nbytes(), offset=offset)
+        storage._swap_data_ptr_(block.untyped_storage())  # type: ignore[attr-defined]
+    return torch.frombuffer(mapping, dtype=torch.uint8)
 
 
 def holds(tensor: torch.Tensor) -> bool:

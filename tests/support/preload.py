@@ -5,5 +5,6 @@ import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import shardwise.checkpoint.restore
-import shardwise.sync.subscriber  # noqa: F401
+import shardwise.generator.worker
+import shardwise.run.driver
+import shardwise.trainer.worker  # noqa: F401

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ from shardwise.transport.lanes import Lanes
 _MOST_SCRATCH_BYTES = 128 << 20
 
 
-def export(folder: Path, out: Path, assets: Path | None, dtype: str, budget: int, file_bytes: int) -> None:
-    """`assets` holds the tokenizer and the other files that go with the weights."""
+def export(folder: Path, out: Path, assets: Sequence[Path], dtype: str, budget: int, file_bytes: int) -> None:
+    """`assets` are the tokenizer and the other files that go with the weights."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder")
     saved = manifest.read(folder)
@@ -118,11 +118,11 @@ def _write_weights(path: Path, pieces: list[Piece], files: list[StoredFile], lan
             offset += used
 
 
-def _write_companions(out: Path, assets: Path | None, facts: dict[str, Any], dtype: str) -> None:
+def _write_companions(out: Path, assets: Sequence[Path], facts: dict[str, Any], dtype: str) -> None:
     if facts["generation_config"]:
         _write_json(out / "generation_config.json", facts["generation_config"])
-    if assets:
-        shutil.copytree(assets, out, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    for path in assets:
+        shutil.copyfile(path, out / path.name)
     config = json.loads((out / "config.json").read_bytes()) if (out / "config.json").exists() else facts["config"]
     _write_json(out / "config.json", _with_dtype({**config, "dtype": dtype}, dtype))
 

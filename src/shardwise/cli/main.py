@@ -1,0 +1,52 @@
+"""Parse the arguments, run a command, and turn its errors into exit codes."""
+
+import argparse
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+
+from shardwise.cli import export, train
+from shardwise.errors import InputError, ShardwiseError
+from shardwise.run.preemption import PreemptedError
+
+FAILED, BAD_INPUT, REQUEUE = 1, 2, os.EX_TEMPFAIL
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _say(text: str) -> None:
+    """Messages quote users' files, whose control characters must not reach the terminal."""
+    print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("shardwise", description="RL post-training of language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (train, export):
+        command.add_to(commands)
+    options = parser.parse_args(arguments)
+
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    notices = logging.getLogger("shardwise")
+    notices.setLevel(logging.INFO)
+    notices.handlers = [_Notices()]
+    try:
+        options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ShardwiseError, OSError) as error:
+        _say(f"shardwise: {error}")
+        return REQUEUE if isinstance(error, PreemptedError) else BAD_INPUT if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        _say("shardwise: interrupted by Ctrl-C")
+        return 128 + signal.SIGINT
+    return 0

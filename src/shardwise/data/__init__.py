@@ -1,0 +1,1 @@
+"""Prompt files, the rollout record, and micro-batches."""

@@ -1,0 +1,1 @@
+"""Built-in rewards, and the process that runs a user's own."""

@@ -1,0 +1,41 @@
+"""Rewards that compare a completion with the row's answer."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from shardwise.errors import InputError
+
+# A minus counts only where it cannot be a subtraction, and a comma only between groups of three.
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def exact_match(completion: str, answer: str) -> float:
+    return float(completion.strip() == answer.strip())
+
+
+def contains(completion: str, answer: str) -> float:
+    return float(answer.strip() in completion)
+
+
+def last_number(completion: str, answer: str) -> float:
+    return float(_last_number(completion) == _last_number(answer))
+
+
+BUILT_IN: dict[str, Callable[[str, str], float]] = {
+    "exact_match": exact_match,
+    "contains": contains,
+    "last_number": last_number,
+}
+
+
+def check_answer(reward: str, answer: object, where: str) -> None:
+    if not isinstance(answer, str) or not answer.strip():
+        raise InputError(f"{where}: the reward {reward} needs an answer, as text or a number (data.answer_column)")
+    if reward == "last_number" and _last_number(answer) is None:
+        raise InputError(f"{where}: the reward last_number needs a number in the answer, not {answer[:40]!r}")
+
+
+def _last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None

@@ -1,0 +1,1 @@
+"""A training run: its config, its loop, its folder and its processes."""

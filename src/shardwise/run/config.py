@@ -1,0 +1,60 @@
+"""The config's schema. Parsing, `--help` and the reference page all come from it."""
+
+from typing import Annotated, Literal
+
+from shardwise.data.settings import DataSettings, RolloutSettings, ValidationSettings
+from shardwise.generator.settings import GeneratorSettings
+from shardwise.model.settings import ModelSettings
+from shardwise.rewards.settings import ScoringSettings
+from shardwise.rl.settings import AlgorithmSettings
+from shardwise.settings import Count, CountOrZero, Positive, Section, Size, Text, doc
+from shardwise.sizes import DEFAULT_BUDGET
+from shardwise.trainer.settings import OptimSettings, TrainerSettings
+
+
+class RunSettings(Section, frozen=True):
+    dir: Annotated[Text, doc("output folder; a run that finds checkpoints there resumes")] = "runs/default"
+    steps: Annotated[Count, doc("steps in all")] = 100
+    seed: Annotated[CountOrZero, doc("decides the order of the prompts and every sample")] = 0
+    dry: Annotated[bool, doc("check config and data, print each row as JSON, and load no weights")] = False
+    memory_snapshot: Annotated[bool, doc("after the first step, say what holds each worker's memory")] = False
+
+
+class SyncSettings(Section, frozen=True):
+    mode: Annotated[Literal["staged", "direct"], doc("copy the shards at each push, or read them in place")] = "staged"
+    budget: Annotated[Size, doc("limit on a rank's buffers for loading, syncing and checkpoints")] = DEFAULT_BUDGET
+
+
+class CheckpointSettings(Section, frozen=True):
+    every: Annotated[CountOrZero, doc("steps between checkpoints, or 0; the last step is always saved")] = 50
+    minutes: Annotated[Positive | None, doc("also save when this long has passed since the last checkpoint")] = None
+    keep: Annotated[Count, doc("how many of the newest to keep")] = 3
+    keep_best: Annotated[bool, doc("also save and keep the step with the best validation reward")] = True
+    background: Annotated[bool, doc("go on training after one copy of the state to host memory")] = False
+
+
+class LaunchSettings(Section, frozen=True):
+    backend: Annotated[Literal["local"], doc("what starts the workers")] = "local"
+    colocate: Annotated[
+        bool | None, doc("whether trainer and generator share accelerators; by default only if there are too few")
+    ] = None
+    timeout: Annotated[Positive, doc("seconds that any one phase may take")] = 3600.0
+
+
+class Config(Section, frozen=True):
+    model: ModelSettings
+    data: DataSettings
+    reward: Annotated[
+        Text, doc("`exact_match`, `contains`, `last_number`, or `file.py:function`, called with (completion, row)")
+    ] = "exact_match"
+    scoring: ScoringSettings = ScoringSettings()
+    run: RunSettings = RunSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    val: ValidationSettings = ValidationSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    optim: OptimSettings = OptimSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    generator: GeneratorSettings = GeneratorSettings()
+    sync: SyncSettings = SyncSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    launch: LaunchSettings = LaunchSettings()

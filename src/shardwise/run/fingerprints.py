@@ -1,0 +1,29 @@
+"""Notice when a run's model or data are not the ones that it began with."""
+
+from pathlib import Path
+
+import xxhash
+
+from shardwise.model.files import companions
+
+_BLOCK = 1 << 20
+_MOST_WEIGHT_BLOCKS = 1024
+
+
+def of_inputs(model_folder: Path, train_file: Path) -> dict[str, str]:
+    """Weights beyond 1 GiB a file are sampled evenly: any training changes nearly all their blocks."""
+    weights = {
+        f"the model's {path.name}": _hash(path, _MOST_WEIGHT_BLOCKS) for path in model_folder.glob("*.safetensors")
+    }
+    others = {f"the model's {path.name}": _hash(path) for path in companions(model_folder)}
+    return {"the file data.train": _hash(train_file), **weights, **others}
+
+
+def _hash(path: Path, most_blocks: int | None = None) -> str:
+    size = path.stat().st_size
+    digest = xxhash.xxh3_64(str(size).encode())
+    with path.open("rb") as file:
+        for offset in range(0, size, max(_BLOCK, size // most_blocks) if most_blocks else _BLOCK):
+            file.seek(offset)
+            digest.update(file.read(_BLOCK))
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Start workers, and call them. The driver holds no model."""

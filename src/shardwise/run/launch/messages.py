@@ -1,0 +1,23 @@
+"""Calls between the driver and a worker. Arguments are checked against the annotations of the method they reach."""
+
+import signal
+
+import msgspec
+
+from shardwise.memory import Peak
+from shardwise.wire import Message, Refusal
+
+MAX_CALL_BYTES = 2**31
+PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+CONSTRUCT, SNAPSHOT = "__init__", "memory_snapshot"
+
+
+class Call(Message, frozen=True):
+    method: str
+    arguments: list[msgspec.Raw]
+
+
+class Answer(Message, frozen=True):
+    result: msgspec.Raw
+    failure: Refusal | None
+    peak: Peak  # during the call

@@ -1,0 +1,167 @@
+"""Read a YAML file and `key=value` arguments into a `Config`.
+
+The schema, not YAML's guess, decides what a value is: `lr: 1e-6` is a number, and `dir: 007` a name.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import yaml
+from msgspec import inspect as types
+
+from shardwise.errors import InputError, listed
+from shardwise.run import checks, schema
+from shardwise.run.config import Config
+from shardwise.sizes import parse_budget
+from shardwise.text import read_text
+
+MAX_CONFIG_BYTES = 1 << 20
+_MOST_NODES = 10_000  # with aliases written out
+_NULL, _STRING = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
+_ARGUMENTS = "the command line"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class _Given(NamedTuple):
+    name: str
+    node: yaml.Node
+    where: str
+
+
+def parse(arguments: Sequence[str]) -> Config:
+    """`[CONFIG.yaml] [key=value ...]`; an argument overrides the file."""
+    files = [each for each in arguments if "=" not in each or os.path.isfile(each)]  # noqa: PTH113
+    if len(files) > 1 or (files and files[0] != arguments[0]):
+        raise InputError(f"{files[-1]!r} is not of the form key=value, and only the first argument may be a file")
+    values: dict[str, Any] = {}
+    if files:
+        path = Path(files[0]).expanduser()
+        _assign(values, _from_file(path), once=True)
+        values = checks.resolve_paths(values, path.parent)
+    overrides: dict[str, Any] = {}
+    for argument in arguments[len(files) :]:
+        _assign(overrides, _from_argument(argument), once=False)
+    for name, value in checks.resolve_paths(overrides, Path()).items():
+        values[name] = {**values.get(name, {}), **value} if isinstance(value, dict) else value
+    if missing := [
+        key.name for key in schema.keys().values() if key.default is msgspec.NODEFAULT and key.name not in values
+    ]:
+        raise InputError(f"{listed(missing)} must be set")
+    config = msgspec.convert(schema.nest(values), Config)
+    checks.check(config)
+    return config
+
+
+def _from_file(path: Path) -> Iterator[_Given]:
+    root = _compose(read_text(path, MAX_CONFIG_BYTES), str(path))
+    if root is not None:
+        yield from _leaves("", root, str(path), lambda node: f"{path}, line {node.start_mark.line + 1}")
+
+
+def _from_argument(argument: str) -> Iterator[_Given]:
+    name, _, text = argument.removeprefix("--").partition("=")
+    key = schema.keys().get(name)
+    wants_text = key and isinstance(key.type, types.StrType | types.ListType) and text not in ("null", "")
+    if key and wants_text and not (isinstance(key.type, types.ListType) and text.startswith("[")):
+        node: yaml.Node | None = yaml.ScalarNode(_STRING, text)
+    else:
+        node = _compose(text, f"the argument {name}")
+    yield from _leaves(name, node or yaml.ScalarNode(_NULL, ""), _ARGUMENTS, lambda _: _ARGUMENTS)
+
+
+def _compose(text: str, where: str) -> yaml.Node | None:
+    try:
+        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or error
+        raise InputError(f"{where}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {cause}") from None
+    pending, count = [root] if root else [], 0
+    while pending:
+        node, count = pending.pop(), count + 1
+        if count > _MOST_NODES:
+            raise InputError(f"{where} has more than {_MOST_NODES} values once its aliases are written out")
+        if not isinstance(node, yaml.ScalarNode):
+            pending += [part for item in node.value for part in (item if isinstance(item, tuple) else (item,))]
+    return root
+
+
+def _leaves(name: str, node: yaml.Node, where: str, locate: Callable[[yaml.Node], str]) -> Iterator[_Given]:
+    known = schema.keys()
+    if name in known or any(
+        name.startswith(f"{key}.") and isinstance(known[key].type, types.DictType) for key in known
+    ):
+        yield _Given(name, node, where)
+    elif name and not any(key.startswith(f"{name}.") for key in known):
+        raise InputError(f"{where}: unknown key {name}{_suggestion(name)}")
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            yield from _leaves(f"{name}.{key.value}" if name else str(key.value), value, locate(key), locate)
+    elif node.tag != _NULL:
+        inside = [key for key in known if key.startswith(f"{name}." if name else "")]
+        raise InputError(f"{where}: {name or 'a config'} is a mapping with the keys {listed(inside, 4)}")
+
+
+def _suggestion(name: str) -> str:
+    known = list(schema.keys())
+    sections = sorted({key.rpartition(".")[0] for key in known} - {""})
+    same_leaf = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
+    nearest = (
+        get_close_matches(name.lower(), [*known, *sections], 1, 0.8)
+        or get_close_matches(name, same_leaf, 1, 0)
+        or get_close_matches(name.lower(), known, 1, 0)
+    )
+    return f"; did you mean {nearest[0]}?"
+
+
+def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> None:
+    known = schema.keys()
+    for name, node, where in given:
+        key = known.get(name)
+        if key is None:  # one entry of a free mapping
+            owner = next(each for each in known if name.startswith(f"{each}."))
+            node = yaml.MappingNode("tag:yaml.org,2002:map", [(yaml.ScalarNode(_STRING, name[len(owner) + 1 :]), node)])
+            key = known[owner]
+        elif once and name in values:
+            raise InputError(f"{where}: {name} is set twice")
+        try:
+            value = msgspec.convert(_read(key.type, node, key.optional), key.annotation)
+            if key.is_size:
+                parse_budget(value)
+        except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError):
+            shown = repr(node.value) if isinstance(node, yaml.ScalarNode) else "this"
+            raise InputError(f"{where}: {key.name} must be {key.expects}, not {shown}") from None
+        values[key.name] = {**values.get(key.name, {}), **value} if isinstance(value, dict) else value
+
+
+def _read(kind: types.Type, node: yaml.Node, optional: bool = False) -> Any:
+    if isinstance(kind, types.DictType):
+        return {} if node.tag == _NULL else msgspec.to_builtins(yaml.SafeLoader("").construct_document(node))
+    if isinstance(kind, types.ListType | types.TupleType):
+        items = node.value if isinstance(node, yaml.SequenceNode) else [] if node.tag == _NULL else [node]
+        return [
+            _read(kind.item_type if isinstance(kind, types.ListType) else kind.item_types[0], item) for item in items
+        ]
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError
+    text: str = node.value
+    if node.tag == _NULL and (optional or not isinstance(kind, types.LiteralType)):
+        return None
+    if isinstance(kind, types.BoolType):
+        return _BOOLEANS[text.strip().lower()]
+    if isinstance(kind, types.LiteralType):
+        return {str(choice): choice for choice in kind.values}[text.strip().lower()]
+    if isinstance(kind, types.IntType):
+        return int(text) if re.fullmatch(r"\s*[-+]?[\d_]+\s*", text) else _whole(float(text))
+    return float(text) if isinstance(kind, types.FloatType) else text
+
+
+def _whole(number: float) -> int:
+    if not number.is_integer():
+        raise ValueError
+    return int(number)

@@ -1,0 +1,49 @@
+"""A live bar on a terminal, and a plain line for each step everywhere."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+_PHASES = ("generate", "score", "train", "sync", "validate", "save")
+
+
+class Display:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = SpinnerColumn(), TextColumn("{task.description:<9}"), BarColumn(), MofNCompleteColumn()
+        self._bar = Progress(
+            *columns,
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            speed_estimate_period=3600,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=steps)
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if self._bar.disable:
+            yield
+            return
+        with self._bar:
+            yield
+
+    def begin_after(self, step: int) -> None:
+        self._bar.reset(self._task, completed=step)
+
+    def phase(self, name: str) -> None:
+        self._bar.update(self._task, description=name)
+
+    def step(self, line: Mapping[str, Any]) -> None:
+        phases = ", ".join(f"{name} {line[f'time/{name}']:.2f}" for name in _PHASES if f"time/{name}" in line)
+        self._console.print(
+            f"step {line['step']:>{len(str(self._steps))}}/{self._steps}  reward {line['reward/mean']:.3f}  "
+            f"length {line['length/mean']:.1f}  grad norm {line['grad_norm']:.3g}  {line['time/step']:.1f} s ({phases})"
+        )
+        self._bar.update(self._task, completed=line["step"])

@@ -1,0 +1,50 @@
+"""Text files in the encodings that editors and spreadsheets save."""
+
+import codecs
+import gzip
+import logging
+import zlib
+from pathlib import Path
+
+from shardwise.errors import InputError
+from shardwise.sizes import format_bytes
+
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_GZIP = b"\x1f\x8b"
+
+log = logging.getLogger(__name__)
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """The file's text, unpacked if it is gzipped, with Unix line ends."""
+    try:
+        with path.open("rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file
+            data = bytearray()
+            while len(data) <= most_bytes and (block := source.read(1 << 24)):
+                data += block
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > most_bytes:
+        raise InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}")
+    return _decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decode(path: Path, data: bytearray) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    if not encoding and len(data) > 1 and 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        # A file that has some valid UTF-8 beyond ASCII is damaged UTF-8, not a Windows code page.
+        if not encoding and data.decode(errors="ignore").isascii():
+            try:
+                text = data.decode("cp1252")
+            except UnicodeDecodeError:
+                pass
+            else:
+                log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252", path, line)
+                return text
+        raise InputError(f"{path}, line {line}: not valid {error.encoding}; save the file as UTF-8") from None

@@ -1,0 +1,1 @@
+"""The FSDP2 model, its optimizer and their offload."""

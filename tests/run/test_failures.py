@@ -1,0 +1,107 @@
+import os
+import signal
+import subprocess
+import time
+from functools import wraps
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from shardwise.trainer.learner import Learner
+from tests.support.runs import REWARDS, alive
+from tests.sync.support import until
+
+ENDLESS = ("run.steps=99999", "trainer.ranks=2")
+
+
+@pytest.mark.parametrize("worker", ["trainer rank 0", "trainer rank 1", "generator 0", "reward worker 0"])
+def test_a_dead_worker_ends_the_run_and_is_named(runs, worker):
+    with runs.start(runs.arguments("run", *ENDLESS)) as driver:
+        until(lambda: len(runs.lines("run")) > 1)
+        workers = psutil.Process(driver.pid).children()
+        os.kill(runs.pid_of(worker), signal.SIGKILL)
+        outcome = driver.result(10)
+        assert (outcome.code, alive(workers)) == (1, [])
+    assert f"shardwise: {worker} was killed by SIGKILL" in outcome.err
+
+
+def test_a_stopped_worker_runs_into_the_deadline(runs):
+    with runs.start(runs.arguments("run", "run.steps=99999", "launch.timeout=5")) as driver:
+        until(lambda: runs.lines("run"))
+        os.kill(runs.pid_of("generator 0"), signal.SIGSTOP)
+        outcome = driver.result(30)
+    assert outcome.code == 1
+    assert "generator 0 took over 5 s" in outcome.err
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 75)])
+def test_the_installed_command_leaves_nothing_behind(runs, number, code):
+    shared_memory = set(Path("/dev/shm").iterdir())
+    with subprocess.Popen(runs.command("run", "run.steps=99999"), stderr=subprocess.PIPE, text=True) as driver:
+        try:
+            until(lambda: runs.lines("run"), 120)
+            workers = psutil.Process(driver.pid).children(recursive=True)
+            listening = {c.laddr.ip for each in workers for c in each.net_connections() if c.status == "LISTEN"}
+            for process in [driver, *(workers if number == signal.SIGTERM else ())]:
+                process.send_signal(number)
+            err = driver.communicate(timeout=10)[1]
+        finally:
+            driver.kill()
+    until(lambda: not alive(workers), 5)
+    assert (driver.returncode, len(workers), listening) == (code, 3, {"127.0.0.1"})
+    assert "Traceback" not in err
+    assert set(Path("/dev/shm").iterdir()) == shared_memory
+
+
+@pytest.mark.parametrize(
+    ("function", "code", "message"),
+    [
+        ("raises", 1, "prompts.jsonl, line 1: KeyError: 'absent'"),
+        ("not_a_number", 1, "gave nan on"),
+        ("forgets_to_return", 1, "gave None on"),
+        ("hangs", 1, "prompts.jsonl, line 1 (scoring.timeout)"),
+        ("exits", 1, "reward worker 0 exited with code 3"),
+        ("vowel", 2, "did you mean vowels?"),
+    ],
+)
+def test_a_failing_reward_is_never_a_zero(runs, function, code, message):
+    started = time.time()
+    outcome = runs.attempt("run", f"reward={REWARDS}:{function}", "scoring.timeout=1", "data.shuffle=false")
+    assert (outcome.code, runs.lines("run")) == (code, [])
+    assert message in outcome.err
+    assert "Traceback" not in outcome.err
+    sleepers = [
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if p.info["cmdline"] == ["sleep", "600"] and p.create_time() > started - 1
+    ]
+    assert not alive(sleepers)
+
+
+def allocate_too_much():
+    @wraps(Learner.step)
+    def step(*_):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    Learner.step = step
+
+
+def test_out_of_memory_says_what_holds_it_and_what_to_set(runs):
+    outcome = runs.attempt("run", prepare=allocate_too_much)
+    assert outcome.code == 1
+    for words in (
+        "trainer rank 0 ran out of memory",
+        "master weights",
+        "trainer.offload.optimizer",
+        "micro_batch_tokens",
+    ):
+        assert words in outcome.err
+
+
+def test_a_folder_that_is_not_a_run_is_left_alone(runs):
+    (runs.root / "mine").mkdir()
+    (runs.root / "mine" / "config.yaml").write_text("mine")
+    assert runs.attempt("mine").code == 2
+    assert [path.read_text() for path in (runs.root / "mine").iterdir()] == ["mine"]

@@ -1,0 +1,142 @@
+"""Whole training runs on a tiny model.
+
+`Runs.start` forks the driver and its workers from a process that has imported torch, which saves ten
+seconds a run. `Runs.command` is the installed command, as a user runs it.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from shardwise.checkpoint import manifest, verify
+from shardwise.checkpoint.load import load
+from shardwise.cli.main import main
+from shardwise.run import driver
+from shardwise.run.launch import serve
+from shardwise.run.launch.local import LocalProcess
+from shardwise.run.launch.messages import MAX_CALL_BYTES
+from shardwise.wire import Channel
+from tests.support.processes import Process
+
+SHARDWISE = str(Path(sys.executable).with_name("shardwise"))
+REWARDS = Path(__file__).with_name("rewards.py")
+PROMPTS = ["1+1=?", "what is 2+3?", "a", "say hello.", "7 7 7", "longer prompt with many more tokens", "b?"]
+
+
+class _Child:
+    def __init__(self, pid):
+        self.pid, self._code = pid, None
+
+    def poll(self, flags=os.WNOHANG):
+        if self._code is None and (status := os.waitpid(self.pid, flags))[0]:
+            self._code = os.waitstatus_to_exitcode(status[1])
+        return self._code
+
+    def wait(self, seconds):
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+        self.poll(0)
+
+
+class _ForkedProcess(LocalProcess):
+    def __init__(self, spec):
+        ours, theirs = socket.socketpair()
+        if not (pid := os.fork()):
+            try:
+                os.setsid()
+                os.closerange(3, theirs.fileno())
+                os.closerange(theirs.fileno() + 1, 1024)
+                Path(os.environ["PIDS"], spec.name).write_text(str(os.getpid()))
+                serve.main(str(theirs.fileno()), spec.name, spec.entry)
+            finally:
+                os._exit(1)
+        theirs.close()
+        self._child, self.channel = _Child(pid), Channel(ours, spec.name, MAX_CALL_BYTES)
+
+
+def _main(arguments, scratch, prepare):
+    os.environ["PIDS"] = str(scratch)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(scratch / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    driver.LocalProcess = _ForkedProcess
+    if prepare:
+        prepare()
+    code = main(arguments)
+    return Outcome(code, (scratch / "out").read_text(), (scratch / "err").read_text())
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+class Runs:
+    def __init__(self, root, model):
+        self.root, self.model, self.data = root, model, root / "prompts.jsonl"
+        self.data.write_text("".join(json.dumps({"prompt": each, "answer": "7"}) + "\n" for each in PROMPTS))
+
+    def arguments(self, name, *settings):
+        base = (
+            f"model.path={self.model} data.train={self.data} reward={REWARDS}:vowels run.dir={self.root / name} "
+            "run.steps=3 rollout.prompts=3 rollout.n=3 rollout.max_new_tokens=9 rollout.temperature=0.8 "
+            "optim.lr=3e-3 optim.warmup_steps=2 optim.weight_decay=0.1 trainer.micro_batch_tokens=100"
+        )
+        return ["train", *base.split(), *settings]
+
+    def command(self, name, *settings):
+        return [SHARDWISE, *self.arguments(name, *settings)]
+
+    def start(self, arguments, prepare=None):
+        (self.root / "scratch").mkdir(exist_ok=True)
+        return Process().start(_main, list(map(str, arguments)), self.root / "scratch", prepare)
+
+    def main(self, arguments, prepare=None):
+        with self.start(arguments, prepare) as process:
+            return process.result()
+
+    def attempt(self, name, *settings, prepare=None):
+        return self.main(self.arguments(name, *settings), prepare)
+
+    def train(self, name, *settings):
+        outcome = self.attempt(name, *settings)
+        assert outcome.code == 0, outcome.err
+        return outcome
+
+    def pid_of(self, worker):
+        return int((self.root / "scratch" / worker).read_text())
+
+    def lines(self, name, file="metrics.jsonl"):
+        path = self.root / name / file
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def results(self, name):
+        """The metrics that must repeat: all but times and memory."""
+        return [{k: v for k, v in line.items() if not k.startswith(("time/", "memory/"))} for line in self.lines(name)]
+
+    def steps_saved(self, name):
+        return sorted(int(path.name[5:]) for path in (self.root / name / "checkpoints").glob("step-*"))
+
+    def tensors(self, name):
+        """Weights and optimizer state of the newest checkpoint."""
+        folder = self.root / name / "checkpoints" / f"step-{self.steps_saved(name)[-1]}"
+        pieces = [piece for file in verify.open_files(folder, manifest.read(folder)) for piece in file.pieces]
+        state = {piece.name: torch.zeros(piece.shape) for piece in pieces if not piece.name.startswith("rng/")}
+        load(state, folder)
+        return state
+
+
+def alive(processes):
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if runs(process)]
