@@ -36,7 +36,16 @@ def load_sharded(folder, emptied):
 
 @pytest.mark.parametrize(
     ("architecture", "emptied"),
-    [("llama", True), ("gemma", True), ("gemma", False), ("qwen3_moe", False), ("mixtral", True), ("gpt_oss", False)],
+    [
+        ("llama", True),
+        ("gemma", True),
+        ("gemma", False),
+        ("qwen3_moe", False),
+        ("mixtral", True),
+        ("gpt_oss", False),
+        # Their files are renamed, stacked under another name, joined and split on the way in.
+        *((name, False) for name in ("gpt_neox", "granitemoe", "olmo_hybrid", "sarvam_moe")),
+    ],
 )
 def test_a_sharded_model_equals_from_pretrained(tiny, architecture, emptied):
     run_ranks(3, load_sharded, tiny(architecture), emptied)

@@ -25,7 +25,7 @@ def test_a_dry_run_prints_every_row_and_reads_no_weights(tmp_path, tiny):
     [
         ({"prompt": "x" * 200}, "run.seed=0", "line 8: 206 tokens of prompt and rollout.max_new_tokens=9 do not fit"),
         ({"prompt": "x"}, "reward=exact_match", "line 8: the reward exact_match needs an answer"),
-        ({"prompt": "x", "answer": "\x1b[2J"}, "reward=last_number", "line 8: the reward last_number needs a number"),
+        ({"prompt": "x", "answer": "none"}, "reward=last_number", "line 8: the reward last_number needs a number"),
         ({"prompt": [{"role": "user", "content": "x"}]}, "data.template=raw", "line 8: chat messages need a template"),
     ],
 )
@@ -41,7 +41,7 @@ def names_in(folder):
     return {name for path in folder.glob("*.safetensors") for name in safe_open(path, "pt").keys()}  # noqa: SIM118
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mixtral", "gpt_oss", "gpt_neox"])
+@pytest.mark.parametrize("architecture", ["llama", "mixtral", "granitemoe", "gpt_neox"])
 def test_an_export_is_the_trained_model_in_the_form_of_the_original(tmp_path, tiny, architecture):
     runs, out = Runs(tmp_path, tiny(architecture)), tmp_path / "out"
     runs.train("run", "trainer.ranks=3")

@@ -88,4 +88,6 @@ def test_a_synced_generator_equals_a_fresh_one_and_serves_only_the_version_it_ho
             worker.pull(version, 10)
             groups = worker.generate(REQUESTS, SAMPLING, version)
         worker._subscriber.close()
-    assert [rollout for group in groups for rollout in group] == generate(models.build(architecture, seed=7))
+    assert [rollout for group in groups for rollout in group] == generate(
+        models.build(architecture, seed=7).requires_grad_(False)
+    )

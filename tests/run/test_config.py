@@ -26,9 +26,7 @@ def test_values_as_people_type_them(tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_bytes(
         "model: {path: org/name, dtype: BFloat16}\r\ndata:\r\n  train: ~/p.jsonl\r\n  system: no\r\n"
         "  template_options: {enable_thinking: false}\r\n"
-        "optim.lr: 1e-6\r\nrun: {dir: 007, steps: 1e3}\r\nval:\r\n".encode(
-            "utf-16"
-        )
+        "optim.lr: 1e-6\r\nrun: {dir: 007, steps: 1e3}\r\nval:\r\n".encode("utf-16")
     )
     config = parse(
         [

@@ -39,19 +39,20 @@ def test_a_stopped_worker_runs_into_the_deadline(runs):
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 75)])
 def test_the_installed_command_leaves_nothing_behind(runs, number, code):
     shared_memory = set(Path("/dev/shm").iterdir())
-    with subprocess.Popen(runs.command("run", "run.steps=99999"), stderr=subprocess.PIPE, text=True) as driver:
+    command = runs.command("run", "run.steps=99999", f"reward={REWARDS}:with_alarm")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
         try:
             until(lambda: runs.lines("run"), 120)
             workers = psutil.Process(driver.pid).children(recursive=True)
             listening = {c.laddr.ip for each in workers for c in each.net_connections() if c.status == "LISTEN"}
             for process in [driver, *(workers if number == signal.SIGTERM else ())]:
                 process.send_signal(number)
-            err = driver.communicate(timeout=10)[1]
+            out, err = driver.communicate(timeout=10)
         finally:
             driver.kill()
     until(lambda: not alive(workers), 5)
     assert (driver.returncode, len(workers), listening) == (code, 3, {"127.0.0.1"})
-    assert "Traceback" not in err
+    assert (out, "noise from the reward" in err, "Traceback" in err) == ("", True, False)
     assert set(Path("/dev/shm").iterdir()) == shared_memory
 
 

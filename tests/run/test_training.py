@@ -90,13 +90,12 @@ def test_rows_with_the_same_prompt_are_separate_groups(runs):
 
 def test_stop_strings_end_a_completion_and_text_stays_text(runs):
     runs.data.write_text(json.dumps({"prompt": "<script>alert(1)</script>"}) + "\n")
-    outcome = runs.train("run", "rollout.stop=[a, b, c]", f"reward={REWARDS}:with_alarm", "data.template=raw")
+    runs.train("run", "rollout.stop=[a, b, c]", f"reward={REWARDS}:with_alarm", "data.template=raw")
     samples = runs.lines("run", "samples/step-1.jsonl")
     assert "stop" in {sample["stop_reason"] for sample in samples}
     assert not any(set("abc") & set(sample["completion"]) for sample in samples)
     assert "&lt;script&gt;" in (runs.root / "run" / "report.html").read_text()
     assert "<script>" not in (runs.root / "run" / "report.html").read_text()
-    assert "noise" not in outcome.out
 
 
 def test_the_last_few_and_the_best_checkpoints_are_kept(runs):

@@ -52,6 +52,7 @@ class _ForkedProcess(LocalProcess):
         if not (pid := os.fork()):
             try:
                 os.setsid()
+                os.dup2(2, 1)
                 os.closerange(3, theirs.fileno())
                 os.closerange(theirs.fileno() + 1, 1024)
                 Path(os.environ["PIDS"], spec.name).write_text(str(os.getpid()))

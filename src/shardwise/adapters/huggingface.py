@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from shardwise.adapters import experts
 from shardwise.adapters.module import plain_names, stored_tensors
 
-_EXPERT_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
+EXPERT_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 
 def is_pretrained(module: object) -> bool:
@@ -21,24 +22,35 @@ def is_pretrained(module: object) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def loading_rules(model: Any, *, legacy: bool = True) -> list[Any]:
+    """The rules by which transformers turns the model's files into its tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    # Some rules are found by class name, and FSDP2 gives what it shards a class of its own.
+    sharded = {module: type(module) for module in model.modules() if isinstance(module, FSDPModule)}
+    try:
+        for module, kind in sharded.items():
+            module.__class__ = kind.__bases__[-1]
+        return list(get_model_conversion_mapping(model, add_legacy=legacy))
+    finally:
+        for module, kind in sharded.items():
+            module.__class__ = kind
+
+
+def steps_of(rule: Any) -> list[str]:
+    return [type(step).__name__ for step in getattr(rule, "operations", ())]
+
+
 class FileNames:
     """Runs the model's loading rules backwards, from a name in memory to the name in its files."""
 
     def __init__(self, model: Any) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import PrefixChange, WeightRenaming
 
-        rules = get_model_conversion_mapping(model, add_legacy=False)[::-1]
-        self._renamings = [
-            rule.reverse_transform()
-            for rule in rules
-            if isinstance(rule, WeightRenaming) and not isinstance(rule, PrefixChange)
-        ]
-        self._unstackings = [
-            rule.reverse_transform()
-            for rule in rules
-            if [type(step).__name__ for step in getattr(rule, "operations", ())] in _EXPERT_STACKING
-        ]
+        rules = loading_rules(model, legacy=False)[::-1]
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming) and not isinstance(rule, PrefixChange)]
+        self._renamings = [rule.reverse_transform() for rule in renamings]
+        self._unstackings = [rule.reverse_transform() for rule in rules if steps_of(rule) in EXPERT_STACKING]
 
     def of(self, name: str) -> str:
         for rule in self._renamings:
@@ -59,7 +71,7 @@ def export_facts(model: Any) -> dict[str, Any]:
     """What an export needs besides the tensors."""
     names, tensors = FileNames(model), stored_tensors(model)
     stacked = {
-        names.of(name): list(tensors[key].shape)
+        name: {"shape": list(tensors[key].shape), "name_in_files": names.of(name)}
         for key, name in plain_names(tensors).items()
         if experts.is_stacked(name, tensors[key].shape) and names.of_expert(name, 0, 0) is None
     }
@@ -75,11 +87,9 @@ def export_facts(model: Any) -> dict[str, Any]:
     }
 
 
-def other_names(model: Any, name: str) -> list[str]:
-    """What files may call a tensor besides: the weight it is tied to, and both with or without the base prefix."""
-    tied = (getattr(model, "all_tied_weights_keys", None) or {}).get(name)
-    names, prefix = [name, tied] if tied else [name], f"{model.base_model_prefix}."
-    return [*names[1:], *(each.removeprefix(prefix) if each.startswith(prefix) else prefix + each for each in names)]
+def tied_to(model: Any) -> dict[str, str]:
+    """For each weight that the config ties to another, that other's name. `to_empty` unties them in memory."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
 def compute_buffers(module: nn.Module, model: Any = None) -> set[int]:

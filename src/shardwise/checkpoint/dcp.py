@@ -64,7 +64,7 @@ def open_folder(folder: Path, wanted: Holding) -> list[StoredFile]:
             box, dtype = Box(tuple(chunk.offsets), tuple(chunk.sizes)), device.dtype_name(tensor.properties.dtype)
             piece = Piece((names[key].removeprefix(prefix),), tuple(tensor.size), box, dtype)
             by_file[place.relative_path].append(_locate(folder, place, piece))
-    return [StoredFile.of(folder / name, stored) for name, stored in by_file.items()]
+    return [StoredFile(folder / name, stored) for name, stored in by_file.items()]
 
 
 def _prefix(folder: Path, shapes: dict[str, tuple[int, ...]], wanted: Holding) -> str:

@@ -50,7 +50,7 @@ def export(folder: Path, out: Path, assets: Sequence[Path], dtype: str, budget: 
             for name, group in zip(names, groups, strict=True):
                 _write_weights(aside / name, group, files, lanes)
         if len(groups) > 1:
-            homes = {piece.name: name for name, group in zip(names, groups, strict=True) for piece in group}
+            homes = {piece.names[-1]: name for name, group in zip(names, groups, strict=True) for piece in group}
             total = sum(piece.nbytes for group in groups for piece in group)
             _write_json(aside / safetensors.INDEX, safetensors.Index(metadata={"total_size": total}, weight_map=homes))
         _write_companions(aside, assets, facts, dtype)
@@ -64,23 +64,24 @@ def export(folder: Path, out: Path, assets: Sequence[Path], dtype: str, budget: 
 
 
 def _outputs(files: list[StoredFile], facts: dict[str, Any], dtype: str) -> list[Piece]:
-    """Whole tensors, as the model's files have them. Buffers, such as a router's bias, keep their dtype."""
-    outputs = {
-        piece.name: Piece((piece.name,), piece.shape, Box.whole(piece.shape), piece.dtype)
-        for file in files
-        for piece in file.pieces
-        if not piece.name.startswith((optimizer.PREFIX, rng.PREFIX))
-    }
-    for name, shape in facts["stacked_in_files"].items():
-        stacked = Piece((name,), tuple(shape), Box.whole(shape), dtype)
-        for part in experts.unstack(stacked):
-            del outputs[part.piece.name]
-        outputs[name] = stacked
-    kept = set(facts["buffers"])
-    return [
-        replace(piece, dtype=dtype) if DTYPES[piece.dtype].floating and name not in kept else piece
-        for name, piece in outputs.items()
+    """Whole tensors, as the model's files have them. The last name of each is the one to write.
+
+    Buffers, such as a router's bias, keep their dtype.
+    """
+    stacked = [
+        Piece((name, each["name_in_files"]), tuple(each["shape"]), Box.whole(each["shape"]), dtype)
+        for name, each in facts["stacked_in_files"].items()
     ]
+    restacked = {part.piece.name for piece in stacked for part in experts.unstack(piece)}
+    exact = set(facts["buffers"])
+    outputs = {}
+    for piece in (piece for file in files for piece in file.pieces):
+        if not piece.name.startswith((optimizer.PREFIX, rng.PREFIX)) and restacked.isdisjoint(piece.names):
+            cast = DTYPES[piece.dtype].floating and piece.name not in exact
+            outputs[piece.name] = Piece(
+                (piece.name,), piece.shape, Box.whole(piece.shape), dtype if cast else piece.dtype
+            )
+    return [*outputs.values(), *stacked]
 
 
 def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
@@ -98,7 +99,7 @@ def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
 
 def _write_weights(path: Path, pieces: list[Piece], files: list[StoredFile], lanes: Lanes) -> None:
     pieces = sorted(pieces, key=lambda piece: -piece.itemsize)  # so that every tensor is aligned
-    header = safetensors.encode_header(pieces, [piece.name for piece in pieces], {})
+    header = safetensors.encode_header(pieces, [piece.names[-1] for piece in pieces], {})
     room = max(1, min(lanes.budget, _MOST_SCRATCH_BYTES) // 8) * 8
     scratch, layout = device.byte_buffer(room), [file.pieces for file in files]
     parts = [replace(piece, box=box) for piece in pieces for box in piece.box.split(room // piece.itemsize)]

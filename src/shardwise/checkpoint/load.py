@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from shardwise.adapters import huggingface
 from shardwise.adapters.describe import Rename, describe
 from shardwise.adapters.module import derived_buffers, materialise, unwrap
 from shardwise.adapters.shard import State
-from shardwise.checkpoint import dcp, manifest, safetensors, verify
+from shardwise.checkpoint import conversions, dcp, manifest, safetensors, verify
 from shardwise.checkpoint.reading import lanes_for, read_copies
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.errors import InputError, LayoutError, listed
@@ -42,11 +43,11 @@ def load(
     target = describe(state, rename)
     target.check_unquantised()
     saved = manifest.read(path) if (path / manifest.NAME).exists() and not (path / "config.json").exists() else None
-    if saved:
-        files = verify.open_files(path, saved)
-    else:
-        files = dcp.open_folder(path, target.pieces) if dcp.is_folder(path) else safetensors.open_weights(path)
-    copies = plan([file.pieces for file in files], _as_files_may_name(state, target.pieces))
+    model = unwrap(state) if isinstance(state, nn.Module) and huggingface.is_pretrained(unwrap(state)) else None
+    files = verify.open_files(path, saved) if saved else _open(path, None if rename else model, target.pieces)
+    ties = huggingface.tied_to(model)
+    wanted = [replace(each, names=(*each.names, *(ties[n] for n in each.names if n in ties))) for each in target.pieces]
+    copies = plan([file.pieces for file in files], wanted)
     _refuse_quantised(files, [files[copy.holder].stored[copy.source].piece for copy in copies], target.pieces)
 
     if saved:
@@ -60,14 +61,13 @@ def load(
         read_copies(files, copies, target, lanes)
 
 
-def _as_files_may_name(state: State, pieces: Holding) -> Holding:
-    model = unwrap(state) if isinstance(state, nn.Module) else None
-    if not huggingface.is_pretrained(model):
-        return pieces
-    return [
-        replace(piece, names=(*piece.names, *(o for name in piece.names for o in huggingface.other_names(model, name))))
-        for piece in pieces
-    ]
+def _open(path: Path, model: Any, wanted: Holding) -> list[StoredFile]:
+    if dcp.is_folder(path):
+        files = dcp.open_folder(path, wanted)
+    else:
+        files = safetensors.open_weights(path)
+        files = conversions.in_model_terms(files, model) if model is not None else files
+    return [file.with_experts_apart() for file in files]
 
 
 def _refuse_quantised(files: list[StoredFile], sources: Holding, wanted: Holding) -> None:

@@ -15,7 +15,7 @@ from shardwise import device, disk
 from shardwise.adapters.describe import Description
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.errors import CheckpointError
-from shardwise.layout import Copy
+from shardwise.layout import Box, Copy
 from shardwise.transport.lanes import Lanes
 from shardwise.transport.packing import Packed, Read
 from shardwise.transport.regions import Placement
@@ -83,6 +83,9 @@ def _read(
     file: StoredFile, read_at: Callable[[Any, int], None], read: Read, buffer: Callable[[], torch.Tensor]
 ) -> None:
     _, start, strides = file.stored[read.piece]
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])  # the file's order, if it is transposed
+    corner, size, strides = (tuple(each[dim] for dim in order) for each in (*read.box, strides))
+    read = read._replace(box=Box(corner, size), target=read.target.permute(order))
     offsets, length = Placement(0, 0, strides).byte_runs(read)
     packed = Packed([read.target], read.dtype, buffer)
     landing = packed.bytes.data

@@ -96,7 +96,7 @@ def open_weights(path: Path) -> list[StoredFile]:
     if not paths:
         pickled = " (pytorch_model.bin is a pickle, and is not read)" if any(path.glob("pytorch_model*.bin")) else ""
         raise InputError(f"{path} has no safetensors files{pickled}" if path.exists() else f"{path} does not exist")
-    files = [StoredFile.of(each, read_header(each)[0]) for each in paths]
+    files = [StoredFile(each, read_header(each)[0]) for each in paths]
     homes: dict[str, Path] = {}
     for file in files:
         for piece in file.pieces:
@@ -113,7 +113,7 @@ def _open_indexed(folder: Path) -> list[StoredFile]:
             raise InputError(f"{folder / INDEX} names {name}, which is outside its folder")
         stored = [each for each in read_header(folder / name)[0] if homes.get(each.piece.name, name) == name]
         found |= {each.piece.name for each in stored}
-        files.append(StoredFile.of(folder / name, stored))
+        files.append(StoredFile(folder / name, stored))
     if absent := [f"{name} in {file}" for name, file in homes.items() if name not in found]:
         raise InputError(f"{folder / INDEX} lists tensors that are not there: {listed(absent)}")
     return files

@@ -1,6 +1,5 @@
 """A file as a holder of pieces."""
 
-from collections.abc import Iterable
 from math import prod
 from operator import mul
 from pathlib import Path
@@ -25,18 +24,17 @@ class StoredFile(NamedTuple):
     path: Path
     stored: list[StoredPiece]
 
-    @staticmethod
-    def of(path: Path, stored: Iterable[StoredPiece]) -> "StoredFile":
-        """With stacked experts taken apart, as they are in every state."""
+    def with_experts_apart(self) -> "StoredFile":
+        """As they are in every state."""
         logical = []
-        for piece, start, strides in stored:
+        for piece, start, strides in self.stored:
             if not experts.is_stacked(piece.name, piece.shape):
                 logical.append(StoredPiece(piece, start, strides))
                 continue
             for part in experts.unstack(piece):
                 skipped = sum(map(mul, part.place.offset, strides)) * piece.itemsize
                 logical.append(StoredPiece(part.piece, start + skipped, strides[1:]))
-        return StoredFile(path, logical)
+        return StoredFile(self.path, logical)
 
     @property
     def pieces(self) -> list[Piece]:

@@ -15,7 +15,7 @@ def train(run: Run) -> None:
             with run.phase("score"):
                 groups = run.score(groups)
             run.record(step, groups)
-            with run.preemption.deferred():  # once the weights start to change, the step is finished
+            with run.uninterrupted():  # once the weights start to change, the step is finished
                 with run.phase("train"):
                     run.update(step, with_advantages(groups))
                 with run.phase("sync"):

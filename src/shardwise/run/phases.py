@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -87,6 +87,10 @@ class Run:
         self.preemption.check()
         with self.journal.timed(name):
             yield
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        self.preemption.check()
+        return self.preemption.deferred()
 
     def sample(self, step: int, version: int) -> list[Group]:
         seed = self.config.run.seed if self.config.data.shuffle else None

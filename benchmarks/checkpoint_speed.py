@@ -1,0 +1,80 @@
+"""Save and restore 1.6 GB of weights and AdamW moments on two ranks, beside torch.distributed.checkpoint."""
+
+import os
+import shutil
+import statistics
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from common import span
+from sync_states import SHAPES, cut_dim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, rand
+
+import shardwise
+
+ROUNDS = 5
+
+
+def measure(folder: Path) -> dict[str, float]:
+    warnings.simplefilter("ignore")
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    shapes = {f"{kind}.{name}": shape for kind in ("model", "m", "v") for name, shape in SHAPES["dense"].items()}
+    saved = {name: rand(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in shapes.items()}
+    cuts = {
+        name: Replicate() if (dim := cut_dim(name, shape)) is None else Shard(dim) for name, shape in shapes.items()
+    }
+    resharded = {name: rand(shape, device_mesh=mesh, placements=[cuts[name]]) for name, shape in shapes.items()}
+    flat = [torch.ones(sum(each.to_local().numel() for each in saved.values())) for _ in range(2)]
+    pending = []
+
+    def plain_write() -> None:
+        with (folder / f"plain-{rank}").open("wb", buffering=0) as file:
+            file.write(flat[0].numpy().data)
+            os.fsync(file.fileno())
+
+    def torch_save(threads: int) -> None:
+        writer = dcp.FileSystemWriter(folder / f"torch-{threads}", sync_files=True, thread_count=threads)
+        dcp.save(saved, storage_writer=writer)
+
+    def check() -> None:
+        name = "v.layers.29.down"
+        assert torch.equal(resharded[name].full_tensor(), saved[name].full_tensor())
+        resharded[name].zero_()
+
+    times: dict[str, list[float]] = {}
+
+    def timed(name: str, action) -> None:
+        times.setdefault(name, []).append(span(action))
+
+    for _ in range(ROUNDS + 1):
+        timed("plain write", plain_write)
+        timed("save", lambda: shardwise.save(folder / "ours", state=saved))
+        for threads in (1, 2):
+            timed(f"torch save {threads}", lambda threads=threads: torch_save(threads))
+        for name in ("restore", "restore", "torch restore", "torch restore"):  # the first of each warms the cache
+            times.setdefault(name, [])[len(times["save"]) - 1 :] = []
+            if name == "restore":
+                timed(name, lambda: shardwise.restore(folder / "ours", state=resharded))
+            else:
+                timed(name, lambda: dcp.load(resharded, checkpoint_id=folder / "torch-1"))
+            check()
+        clear(folder)
+    for index in range(ROUNDS + 1):
+        timed("one copy", lambda: flat[0].copy_(flat[1]))
+        timed("stall", lambda at=index: pending.append(shardwise.save(folder / str(at), state=saved, background=True)))
+        pending.pop().wait()
+        clear(folder)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def clear(folder: Path) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+        folder.mkdir()
+        os.sync()
+    dist.barrier()
