@@ -4,9 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from base import judged, print_machine, print_table, print_verdicts
 from checkpoint_memory import BUDGET, LOADERS, load_rise, make_model, training_peak
 from checkpoint_speed import measure
-from common import judged, print_machine, print_table, print_verdicts
 
 from tests.support.processes import run_ranks
 
@@ -43,9 +43,7 @@ def loading(folder: Path) -> list[list[str]]:
 
 def offload(folder: Path) -> list[list[str]]:
     (resident, moments), (on_disk, _) = (training_peak(tier, folder) for tier in ("none", "disk"))
-    print(
-        f"\nTrainer's peak: {resident / MIB:.0f} MiB, and {on_disk / MIB:.0f} with {moments / MIB:.0f} of moments on disk"
-    )
+    print(f"\nTrainer's peak in MiB: {resident / MIB:.0f}, and {on_disk / MIB:.0f} with the moments on disk")
     return [judged("fall in peak memory, of the moments' size", 100 * (resident - on_disk) / moments, "%", at_least=80)]
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from common import span
+from base import span
 from sync_states import SHAPES, cut_dim
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, rand
+from torch.distributed.tensor import Replicate, Shard, zeros
 
 import shardwise
 
@@ -23,11 +23,13 @@ def measure(folder: Path) -> dict[str, float]:
     warnings.simplefilter("ignore")
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
     shapes = {f"{kind}.{name}": shape for kind in ("model", "m", "v") for name, shape in SHAPES["dense"].items()}
-    saved = {name: rand(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in shapes.items()}
+    saved = {name: zeros(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in shapes.items()}
+    for tensor in saved.values():
+        tensor.to_local().random_(1 << 20)
     cuts = {
         name: Replicate() if (dim := cut_dim(name, shape)) is None else Shard(dim) for name, shape in shapes.items()
     }
-    resharded = {name: rand(shape, device_mesh=mesh, placements=[cuts[name]]) for name, shape in shapes.items()}
+    resharded = {name: zeros(shape, device_mesh=mesh, placements=[cuts[name]]) for name, shape in shapes.items()}
     flat = [torch.ones(sum(each.to_local().numel() for each in saved.values())) for _ in range(2)]
     pending = []
 

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from common import print_machine
+from base import print_machine
 
 from tests.checkpoint.kills import kill_many
 

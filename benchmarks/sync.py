@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from common import judged, print_machine, print_table, print_verdicts
+from base import judged, print_machine, print_table, print_verdicts
 from sync_host import measure
 from sync_network import deltas, fan_out
 from sync_states import SHAPES

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from common import medians, span
+from base import medians, span
 from sync_states import SHAPES, check_and_clear, generator_state, trainer_state, wanted_views
 from torch.distributed.device_mesh import init_device_mesh
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import MODEL
+from base import MODEL
 from huggingface_hub import snapshot_download
 from sync_states import SHAPES
 

@@ -15,14 +15,14 @@ from shardwise.adapters.describe import describe
 from tests.support.processes import run_ranks
 
 
-def assert_described(tensor, full, replicas=None):
+def assert_described(tensor, full, replicas=1):
     description = describe({"w": tensor})
     covered = torch.zeros(full.shape)
     for piece, view in zip(description.pieces, description.views, strict=True):
         assert torch.equal(view, full[piece.box.slices]), (tensor.placements, full.shape)
         covered[piece.box.slices] += 1
     dist.all_reduce(covered)
-    assert (covered == (replicas or 1)).all(), (tensor.placements, full.shape)
+    assert (covered == replicas).all(), (tensor.placements, full.shape)
 
 
 def every_placement(mesh_shape):
@@ -37,7 +37,7 @@ def every_placement(mesh_shape):
         (5, [_StridedShard(0, split_factor=2), Replicate()][: mesh.ndim]),
     ):
         tensor = distribute_tensor(torch.arange(float(length)), mesh, placements, src_data_rank=None)
-        assert_described(tensor, tensor.full_tensor())
+        assert_described(tensor, tensor.full_tensor(), 2 ** placements.count(Replicate()))
     with pytest.raises(LayoutError, match="redistribute"):
         describe({"w": DTensor.from_local(torch.ones(2), mesh, [Partial()] * mesh.ndim)})
 

@@ -126,15 +126,18 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(runs, undistur
     assert "no checkpoint is whole" in outcome.err
 
 
-@pytest.mark.parametrize("file", ["prompts.jsonl", "model/model.safetensors", "model/chat_template.jinja"])
+@pytest.mark.parametrize("file", ["prompts.jsonl", "val.jsonl", "model/model.safetensors", "model/chat_template.jinja"])
 def test_a_changed_model_or_data_file_is_refused(tmp_path, tiny, file):
     runs = Runs(tmp_path, shutil.copytree(tiny(), tmp_path / "model"))
-    runs.train("run")
+    validation = f"data.val={shutil.copy(runs.data, tmp_path / 'val.jsonl')}"
+    runs.train("run", validation)
     before, content = (tmp_path / "run" / "config.yaml").read_text(), (tmp_path / file).read_bytes()
     (tmp_path / file).write_bytes(content[:-1] + b"\x01" if "model." in file else content + b" ")
-    outcome = runs.attempt("run", "run.steps=5")
+    outcome = runs.attempt("run", "run.steps=5", validation)
     assert outcome.code == 2
-    assert ("data.train" if file == "prompts.jsonl" else file.removeprefix("model/")) in outcome.err
+    assert {"prompts.jsonl": "data.train", "val.jsonl": "data.val"}.get(
+        file, file.removeprefix("model/")
+    ) in outcome.err
     assert (tmp_path / "run" / "config.yaml").read_text() == before
 
 

@@ -1,13 +1,15 @@
 """The boxes that this rank holds of a DTensor."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, product
 from math import prod
 
-from torch.distributed.tensor import DTensor, placement_types
+from torch.distributed.tensor import DTensor, Placement, placement_types
 
 from shardwise.adapters.shard import Shard
 from shardwise.errors import LayoutError
+from shardwise.layout import Box
 
 _Strided = placement_types._StridedShard
 _Indices = list[range]  # the global indices of one local dimension, in local order
@@ -15,31 +17,48 @@ _Indices = list[range]  # the global indices of one local dimension, in local or
 
 def local_shards(name: str, tensor: DTensor) -> list[Shard]:
     """Views of the local tensor, one for each box. A strided shard has several."""
-    local, mesh = tensor._local_tensor, tensor.device_mesh
+    local, mesh, shape = tensor._local_tensor, tensor.device_mesh, tensor.shape
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return []
-    cuts: list[list[tuple[int, int, int]]] = [[] for _ in tensor.shape]
-    for placement, position, ranks in zip(tensor.placements, coordinate, mesh.shape, strict=True):
+    try:
+        boxes = _boxes(
+            shape, local.shape, tensor.placements, tuple(coordinate), tuple(map(mesh.size, range(mesh.ndim)))
+        )
+    except LayoutError as error:
+        raise LayoutError(f"{name}: {error}") from None
+    return [Shard(local if len(boxes) == 1 else local.detach()[place.slices], shape, offset) for place, offset in boxes]
+
+
+@lru_cache(maxsize=4096)  # a model has few different shapes
+def _boxes(
+    shape: Sequence[int],
+    local_shape: Sequence[int],
+    placements: Sequence[Placement],
+    coordinate: Sequence[int],
+    mesh_shape: Sequence[int],
+) -> list[tuple[Box, list[int]]]:
+    """Each box of the local tensor, and its offset in the full one."""
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]
+    for placement, position, ranks in zip(placements, coordinate, mesh_shape, strict=True):
         if isinstance(placement, _Strided):
             cuts[placement.dim].append((position, ranks, int(placement.split_factor)))
         elif isinstance(placement, placement_types.Shard):
             cuts[placement.dim].append((position, ranks, 1))
         elif not placement.is_replicate():
-            raise LayoutError(f"{name}: placement {placement} holds no values of its own; redistribute it first")
+            raise LayoutError(f"placement {placement} holds no values of its own; redistribute it first")
 
     per_dim = []
-    for length, held, dim_cuts in zip(tensor.shape, local.shape, cuts, strict=True):
+    for length, held, dim_cuts in zip(shape, local_shape, cuts, strict=True):
         readings = (_apply(length, order) for order in (_as_fsdp_cuts(dim_cuts), dim_cuts))
         indices = next((runs for runs in readings if sum(map(len, runs)) == held), None)
         if indices is None:
-            raise LayoutError(f"{name}: local shape {tuple(local.shape)} does not follow from {tensor.placements}")
+            raise LayoutError(f"local shape {tuple(local_shape)} does not follow from {placements}")
         runs = indices or [range(0)]
         per_dim.append(list(zip(runs, accumulate(map(len, runs), initial=0), strict=False)))
     return [
-        Shard(
-            local.detach()[tuple(slice(start, start + len(run)) for run, start in corner)],
-            tensor.shape,
+        (
+            Box(tuple(start for _, start in corner), tuple(len(run) for run, _ in corner)),
             [run.start for run, _ in corner],
         )
         for corner in product(*per_dim)

@@ -42,7 +42,7 @@ def load(
     path, budget = Path(path).expanduser(), parse_budget(budget)
     target = describe(state, rename)
     target.check_unquantised()
-    saved = manifest.read(path) if (path / manifest.NAME).exists() and not (path / "config.json").exists() else None
+    saved = manifest.read(path) if (path / manifest.NAME).exists() and not manifest.is_foreign(path) else None
     model = unwrap(state) if isinstance(state, nn.Module) and huggingface.is_pretrained(unwrap(state)) else None
     files = verify.open_files(path, saved) if saved else _open(path, None if rename else model, target.pieces)
     ties = huggingface.tied_to(model)

@@ -1,11 +1,13 @@
 """Carry out a plan whose holders are files. Only the bytes of the wanted boxes are read."""
 
+import mmap
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import mul
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,12 +15,11 @@ import torch
 
 from shardwise import device, disk
 from shardwise.adapters.describe import Description
-from shardwise.checkpoint.stored import StoredFile
+from shardwise.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.errors import CheckpointError
 from shardwise.layout import Box, Copy
 from shardwise.transport.lanes import Lanes
 from shardwise.transport.packing import Packed, Read
-from shardwise.transport.regions import Placement
 
 _Job = TypeVar("_Job")
 
@@ -48,21 +49,35 @@ def share_out(lanes: Lanes, jobs: Sequence[_Job], work: Callable[[_Job, Callable
     lanes.run([(lane, partial(drain, lane)) for lane in range(min(lanes.count, len(jobs)))], stopped.set)
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Callable[[Any, int], None]]:
-    """A function that fills a buffer from an offset of the file."""
+class OpenFile:
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path, self._descriptor = path, descriptor
 
-    def read_at(buffer: Any, offset: int) -> None:
+    def read_into(self, buffer: Any, offset: int) -> None:
         rest = memoryview(buffer)
         while rest.nbytes:
-            count = os.preadv(file.fileno(), [rest], offset)
+            count = os.preadv(self._descriptor, [rest], offset)
             if not count:
-                raise CheckpointError(f"{path} is truncated: it ends at byte {offset}")
+                raise CheckpointError(f"{self._path} is truncated: it ends at byte {offset}")
             rest, offset = rest[count:], offset + count
 
+    def window(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Elements of the file, mapped for as long as the tensor lives."""
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            mapping = mmap.mmap(
+                self._descriptor, skipped + count * dtype.itemsize, access=mmap.ACCESS_COPY, offset=offset - skipped
+            )
+        except ValueError:
+            raise CheckpointError(f"{self._path} is truncated") from None
+        return torch.frombuffer(mapping, dtype=dtype, count=count, offset=skipped)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[OpenFile]:
     try:
         with path.open("rb", buffering=0) as file:
-            yield read_at
+            yield OpenFile(path, file.fileno())
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
 
@@ -70,26 +85,39 @@ def opened(path: Path) -> Iterator[Callable[[Any, int], None]]:
 def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Description, lanes: Lanes) -> None:
     by_file: dict[int, list[Read]] = defaultdict(list)
     for copy in sorted(copies, key=lambda copy: files[copy.holder].stored[copy.source].start):
-        piece = files[copy.holder].stored[copy.source].piece
+        piece, _, strides = files[copy.holder].stored[copy.source]
         view = target.view(copy.target, copy.box)
         read = Read(copy.source, copy.box.within(piece.box), device.dtype_named(piece.dtype), view)
-        by_file[copy.holder].extend(read.split(lanes.batch_bytes // piece.itemsize))
+        by_file[copy.holder] += _cut_to_span(read, strides, lanes.batch_bytes // piece.itemsize)
     for holder, reads in by_file.items():
-        with opened(files[holder].path) as read_at:
-            share_out(lanes, reads, partial(_read, files[holder], read_at))
+        with opened(files[holder].path) as file:
+            share_out(lanes, reads, partial(_read, files[holder].stored, file))
 
 
-def _read(
-    file: StoredFile, read_at: Callable[[Any, int], None], read: Read, buffer: Callable[[], torch.Tensor]
-) -> None:
-    _, start, strides = file.stored[read.piece]
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])  # the file's order, if it is transposed
-    corner, size, strides = (tuple(each[dim] for dim in order) for each in (*read.box, strides))
-    read = read._replace(box=Box(corner, size), target=read.target.permute(order))
-    offsets, length = Placement(0, 0, strides).byte_runs(read)
-    packed = Packed([read.target], read.dtype, buffer)
-    landing = packed.bytes.data
-    for index, offset in enumerate(offsets.tolist()):
-        read_at(landing[index * length : (index + 1) * length], start + offset)
-    packed.scatter()
+def _span(box: Box, strides: Sequence[int]) -> int:
+    """Elements of the file from the box's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(box.size, strides, strict=True))
+
+
+def _cut_to_span(read: Read, strides: Sequence[int], most: int) -> list[Read]:
+    if (span := _span(read.box, strides)) <= most:
+        return [read]
+    dim = max((dim for dim, size in enumerate(read.box.size) if size > 1), key=strides.__getitem__)
+    start, size = read.box.offset[dim], read.box.size[dim]
+    step = max(1, size + (most - span) // strides[dim])
+    boxes = (read.box.with_range(dim, start + at, start + min(at + step, size)) for at in range(0, size, step))
+    return [part for box in boxes for part in _cut_to_span(read.part(box), strides, most)]
+
+
+def _read(stored: list[StoredPiece], file: OpenFile, read: Read, buffer: Callable[[], torch.Tensor]) -> None:
+    _, start, strides = stored[read.piece]
+    start += sum(map(mul, read.box.offset, strides)) * read.dtype.itemsize
+    span = _span(read.box, strides)
+    if span == read.box.numel and list(strides) == sorted(strides, reverse=True):
+        packed = Packed([read.target], read.dtype, buffer)
+        file.read_into(packed.bytes, start)
+        packed.scatter()
+    else:  # a call for each row would be slow, and one call would read the gaps too
+        with torch.inference_mode():
+            read.target.copy_(file.window(start, span, read.dtype).as_strided(read.box.size, strides))
     disk.release(read.target)

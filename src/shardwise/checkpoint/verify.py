@@ -81,9 +81,9 @@ def _segments(folder: Path, record: FileRecord) -> list[Segment]:
 
 def _check(segment: Segment, buffer: Callable[[], torch.Tensor]) -> None:
     room, digest, stop = host_array(buffer()).data, xxhash.xxh3_64(), segment.start + segment.length
-    with opened(segment.path) as read_at:
+    with opened(segment.path) as file:
         for offset in range(segment.start, stop, len(room)):
-            read_at(part := room[: stop - offset], offset)
+            file.read_into(part := room[: stop - offset], offset)
             digest.update(part)
     if digest.hexdigest() != segment.digest:
         raise CheckpointError(f"{segment.path} is damaged: bytes {segment.start} to {stop} fail their checksum")

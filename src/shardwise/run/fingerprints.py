@@ -4,19 +4,28 @@ from pathlib import Path
 
 import xxhash
 
+from shardwise.data.settings import DataSettings
 from shardwise.model.files import companions
 
+_VALIDATION = "the file data.val"
 _BLOCK = 1 << 20
 _MOST_WEIGHT_BLOCKS = 1024
 
 
-def of_inputs(model_folder: Path, train_file: Path) -> dict[str, str]:
+def of_inputs(model_folder: Path, data: DataSettings) -> dict[str, str]:
     """Weights beyond 1 GiB a file are sampled evenly: any training changes nearly all their blocks."""
     weights = {
         f"the model's {path.name}": _hash(path, _MOST_WEIGHT_BLOCKS) for path in model_folder.glob("*.safetensors")
     }
     others = {f"the model's {path.name}": _hash(path) for path in companions(model_folder)}
-    return {"the file data.train": _hash(train_file), **weights, **others}
+    validation = {_VALIDATION: _hash(Path(data.val))} if data.val else {}
+    return {"the file data.train": _hash(Path(data.train)), **validation, **weights, **others}
+
+
+def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Validation may be added or dropped, but rewards on two different files could not be compared."""
+    names = (before.keys() | now.keys()) - ({_VALIDATION} - (before.keys() & now.keys()))
+    return sorted(name for name in names if before.get(name) != now.get(name))
 
 
 def _hash(path: Path, most_blocks: int | None = None) -> str:

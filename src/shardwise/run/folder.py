@@ -15,6 +15,7 @@ import yaml
 from shardwise.errors import InputError, listed
 from shardwise.run import schema
 from shardwise.run.config import Config
+from shardwise.run.fingerprints import differences
 from shardwise.run.lock import FolderLock
 
 FORMAT_VERSION = 1
@@ -50,8 +51,7 @@ class RunFolder:
         settings = json.loads(json.dumps(schema.flatten(config)))
         if resuming and (self.path / _ORIGIN).exists():
             before = self._read_origin()
-            names = sorted(before.fingerprints.keys() | fingerprints.keys())
-            if changed := [name for name in names if before.fingerprints.get(name) != fingerprints.get(name)]:
+            if changed := differences(before.fingerprints, fingerprints):
                 raise InputError(
                     f"{self.path} cannot be resumed, because these have changed since it began: {listed(changed)}. "
                     "Put them back, or choose another run.dir"
@@ -60,6 +60,7 @@ class RunFolder:
                 f"{k} from {old!r} to {settings.get(k)!r}" for k, old in before.config.items() if old != settings.get(k)
             ]:
                 log.info("this resume changes %s", listed(changes, 20))
+            fingerprints = before.fingerprints | fingerprints
         packages = {name: version(name) for name in ("shardwise", "torch", "transformers")}
         self.write(
             _ORIGIN, json.dumps(msgspec.to_builtins(Origin(FORMAT_VERSION, fingerprints, settings, packages)), indent=1)

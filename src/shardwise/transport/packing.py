@@ -32,7 +32,10 @@ class Read(NamedTuple):
             yield self
             return
         for box in self.box.split(most_elements):
-            yield Read(self.piece, box, self.dtype, cut(self.target, box.within(self.box)))
+            yield self.part(box)
+
+    def part(self, box: Box) -> "Read":
+        return Read(self.piece, box, self.dtype, cut(self.target, box.within(self.box)))
 
     @property
     def nbytes(self) -> int:
