@@ -31,7 +31,7 @@ def read(tmp_path, content, **settings):
         CLEAN.replace("\n", "\r\n\r\n"),
         gzip.compress(CLEAN.encode(), mtime=0),
         "[" + CLEAN.replace("\n", ",\n", 1) + "]",
-        CLEAN.replace("prompt", "Question").replace("answer", "ANSWER"),
+        CLEAN.replace("prompt", "Question").replace("answer", "ANSWER").replace("user", " User"),
     ],
     ids=range(9),
 )
@@ -84,6 +84,10 @@ def test_a_template_of_the_users_own(tmp_path):
     template.write_text("{{ tone }} q:{{ messages[-1].content }}")
     settings = DataSettings("p", template=str(template), template_options={"tone": "calm"})
     assert Renderer(models.tokenizer(), settings).text(example) == "calm q:{{ 7 * 7 }}"
+    with pytest.raises(InputError, match="leaves out the role 'human'"):
+        Renderer(models.tokenizer(), settings).text(
+            example._replace(prompt=[{"role": "human", "content": each} for each in "xy"])
+        )
     template.write_text("{% if %}")
     with pytest.raises(InputError, match="row 1: the chat template"):
         Renderer(models.tokenizer(), settings).text(example)

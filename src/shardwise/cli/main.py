@@ -1,6 +1,7 @@
 """Parse the arguments, run a command, and turn its errors into exit codes."""
 
 import argparse
+import io
 import logging
 import os
 import re
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     notices = logging.getLogger("shardwise")
     notices.setLevel(logging.INFO)
     notices.handlers = [_Notices()]

@@ -1,6 +1,7 @@
 """Find the prompt and the answer in each row."""
 
 import logging
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from shardwise.data.files import Row, TypedFloat, read_rows
 from shardwise.data.settings import DataSettings
 from shardwise.errors import InputError, listed
 
+ROLES = ("system", "user", "assistant", "tool")
 _USUAL_NAMES = {"prompt": ("question", "problem", "messages"), "answer": ("solution",)}
 
 Messages = list[dict[str, Any]]
@@ -52,8 +54,16 @@ def _example(row: Row, prompt_column: str, answer_column: str | None) -> Example
         raise InputError(f"{row.where}: the column {prompt_column!r} is missing or empty")
     if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(map(_is_message, prompt))):
         raise InputError(f"{row.where}: {prompt_column!r} must be a string, or messages with a role and text content")
+    if not isinstance(prompt, str):
+        prompt = [{**message, "role": _role(message["role"])} for message in prompt]
     for_reward = {**row.columns, "prompt": prompt, **({"answer": answer} if answer_column else {})}
     return Example(row.where, prompt, _as_typed(answer), for_reward)
+
+
+def _role(typed: str) -> str:
+    """Templates compare roles exactly, and most pass over a message whose role they do not know."""
+    plain = unicodedata.normalize("NFKC", typed).strip(" .:").lower()
+    return plain if plain in ROLES else typed
 
 
 def _is_message(message: object) -> bool:

@@ -57,8 +57,9 @@ def _json(path: Path) -> Iterator[tuple[str, object]]:
         try:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            at = f"line {error.lineno}" if text[counted] == "[" else f"line {line}"
-            raise InputError(f"{path}, {at}: not valid JSON ({error.msg}); prompts are JSON Lines or parquet") from None
+            near = text[max(counted, error.pos - 20) : error.pos + 20]
+            line = error.lineno if text[counted] == "[" else line
+            raise InputError(f"{path}, line {line}: not valid JSON near {near!r}: {error.msg}") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {line}: {error}") from None
         position = _skip_space(text, position)

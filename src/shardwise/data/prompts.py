@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from shardwise.data.examples import Example
+from shardwise.data.examples import ROLES, Example
 from shardwise.data.settings import DataSettings
 from shardwise.errors import InputError
 from shardwise.text import read_text
@@ -44,11 +44,15 @@ class Renderer:
             messages = [{"role": "system", "content": self._settings.system}, *messages]
         options = {"chat_template": self._template, "add_generation_prompt": True, **self._settings.template_options}
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            text = str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(
                 f"{example.where}: the chat template ({self._settings.template}) failed: {error}"
             ) from None
+        for message in messages:
+            if message["role"] not in ROLES and message["content"].strip() not in text:
+                raise InputError(f"{example.where}: the chat template leaves out the role {message['role']!r}")
+        return text
 
     def tokens(self, examples: Sequence[Example]) -> list[list[int]]:
         """A template places its own special tokens. Raw text gets a BOS if the tokenizer adds one, and never two."""

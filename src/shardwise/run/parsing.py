@@ -104,7 +104,9 @@ def _leaves(name: str, node: yaml.Node, where: str, locate: Callable[[yaml.Node]
             yield from _leaves(f"{name}.{key.value}" if name else str(key.value), value, locate(key), locate)
     elif node.tag != _NULL:
         inside = [key for key in known if key.startswith(f"{name}." if name else "")]
-        raise InputError(f"{where}: {name or 'a config'} is a mapping with the keys {listed(inside, 4)}")
+        raise InputError(
+            f"{where}: {name or 'a config'} is a mapping with the keys {listed(inside, 4)}, not {_shown(node)}"
+        )
 
 
 def _suggestion(name: str) -> str:
@@ -134,8 +136,7 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
             if key.is_size:
                 parse_budget(value)
         except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError):
-            shown = repr(node.value) if isinstance(node, yaml.ScalarNode) else "this"
-            raise InputError(f"{where}: {key.name} must be {key.expects}, not {shown}") from None
+            raise InputError(f"{where}: {key.name} must be {key.expects}, not {_shown(node)}") from None
         values[key.name] = {**values.get(key.name, {}), **value} if isinstance(value, dict) else value
 
 
@@ -159,6 +160,10 @@ def _read(kind: types.Type, node: yaml.Node, optional: bool = False) -> Any:
     if isinstance(kind, types.IntType):
         return int(text) if re.fullmatch(r"\s*[-+]?[\d_]+\s*", text) else _whole(float(text))
     return float(text) if isinstance(kind, types.FloatType) else text
+
+
+def _shown(node: yaml.Node) -> str:
+    return repr(node.value[:60]) if isinstance(node, yaml.ScalarNode) else f"this {node.id}"  # type: ignore[attr-defined]
 
 
 def _whole(number: float) -> int:
