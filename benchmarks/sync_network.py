@@ -14,7 +14,7 @@ from tests.support.hosts import Network
 from tests.support.processes import Process, free_port, kept, on_all, results, spawned
 
 STEPS = 12
-TEXT = Path(__file__).parent.parent / "README.md"
+TEXT = Path(__file__).parent.parent / "docs" / "sync.md"
 
 
 def open_trainer(folder: str, address: str) -> None:
