@@ -11,6 +11,7 @@ from sync_states import SHAPES
 from tests.support.processes import run_ranks
 
 WAYS = ["direct", "no protocol, direct", "staged", "no protocol, staged", "gather and broadcast", "checkpoint in RAM"]
+TCP = {"tcp": "TCP, resharding", "tcp, same cut": "TCP, same cut"}
 
 
 def host_verdicts(results: dict) -> list[list[str]]:
@@ -18,15 +19,16 @@ def host_verdicts(results: dict) -> list[list[str]]:
     for kind, times in results.items():
         ratio = {way: seconds / limit for way, (seconds, limit) in times.items()}
         rows += [
-            judged(f"{kind}: direct, in copies", ratio["direct"], "x", at_most=2 if kind == "MoE" else 1.4),
-            judged(f"{kind}: staged, in copies", ratio["staged"], "x", at_most=3.5 if kind == "MoE" else 2.6),
+            judged(f"{kind}: direct, in copies", ratio["direct"], "x", at_most=2 if "MoE" in kind else 1.4),
+            judged(f"{kind}: staged, in copies", ratio["staged"], "x", at_most=3.5 if "MoE" in kind else 2.6),
         ]
-        if kind != "MoE":
+        if "MoE" not in kind:
             rows.append(judged(f"{kind}: direct push alone, of one copy", 100 * ratio["direct push"], "%", at_most=5))
         for peer in WAYS[4:]:
             speed_up = times[peer][0] / times["staged"][0]
             rows.append(judged(f"{kind}: staged, faster than {peer}", speed_up, "x", at_least=5))
-        rows.append(judged(f"{kind}: TCP, of a bare socket's rate", 100 / ratio["tcp"], "%", at_least=85))
+        for way, label in TCP.items():
+            rows.append(judged(f"{kind}: {label}, of a bare socket's rate", 100 / ratio[way], "%", at_least=85))
     if {"dense", "dense x10"} <= results.keys():
         small, large = (sum(torch.Size(shape).numel() for shape in SHAPES[k].values()) for k in ("dense", "dense x10"))
         for way in ("direct", "staged"):
@@ -69,13 +71,13 @@ def main() -> None:
     options = parser.parse_args()
     print_machine()
     kinds = [kind for kind in SHAPES if kind in options.only]
-    results = {kind: run_ranks(4, measure, kind, 7 if kind == "dense x10" else 21)[0] for kind in kinds}
+    results = {kind: run_ranks(4, measure, kind, 7 if kind == "dense x10" else 41)[0] for kind in kinds}
     if results:
         rows = [["one `copy_`", *(f"{1e3 * times['direct'][1]:.1f}" for times in results.values())]]
         for way in WAYS:
             rows.append([way, *(f"{1e3 * t[way][0]:.1f} ({t[way][0] / t[way][1]:.2f}x)" for t in results.values())])
-        rows.append(["TCP, direct", *(f"{1e3 * times['tcp'][0]:.1f}" for times in results.values())])
-        rows.append(["bare socket", *(f"{1e3 * times['tcp'][1]:.1f}" for times in results.values())])
+        for way, label in TCP.items():
+            rows.append([label, *(f"{1e3 * t[way][0]:.1f} ({t[way][1] / t[way][0]:.0%})" for t in results.values())])
         print_table(["Milliseconds", *results], rows)
     if options.chart:
         draw(results, options.chart)

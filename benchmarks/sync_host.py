@@ -52,6 +52,12 @@ class Rank:
         parts = flat.split([torch.Size(size).numel() for size in sizes])
         return {name: part.view(size) for name, part, size in zip(names, parts, sizes, strict=True)}
 
+    def cut_as_the_trainer(self):
+        """A generator state for which every read is contiguous, as all of the bare socket's are."""
+        halves = {} if self.trains else self.halves_in(self.flat[0], self.shapes)
+        corners = {name: (self.index * len(half), *[0] * (half.ndim - 1)) for name, half in halves.items()}
+        return {name: shardwise.Shard(half, self.shapes[name], corners[name]) for name, half in halves.items()}
+
     def slicing(self, buffers, names):
         """For a generator rank, the lists that copy its boxes out of both trainers' buffers."""
         halves = [self.halves_in(buffer, names) for buffer in buffers]
@@ -63,10 +69,10 @@ class Rank:
         return tuple(map(list, zip(*pairs, strict=True)))
 
     @contextmanager
-    def ours(self, mode: str, transport: str = "shm"):
+    def ours(self, mode: str, transport: str = "shm", wanted=None):
         address, versions = shared(free_address), itertools.count(1)
         if not self.trains:
-            with shardwise.Subscriber(self.state, address, transport=transport) as subscriber:
+            with shardwise.Subscriber(wanted or self.state, address, transport=transport) as subscriber:
                 yield lambda: subscriber.pull(next(versions))
             return
         with shardwise.Publisher(self.state, address, mode=mode, rank=self.index, world_size=2) as publisher:
@@ -200,5 +206,7 @@ def measure(kind: str, rounds: int) -> dict[str, tuple[float, float]]:
     with rank.ours("direct", "tcp") as sync, rank.bare_socket() as send:
         results["tcp"] = tuple(medians({"tcp": sync, "socket": send}, rounds).values())
     rank.verify()
+    with rank.ours("direct", "tcp", rank.cut_as_the_trainer()) as sync, rank.bare_socket() as send:
+        results["tcp, same cut"] = tuple(medians({"tcp": sync, "socket": send}, rounds).values())
     results["direct push"] = statistics.median(rank.pushes or [0]), results["direct"][1]
     return results

@@ -19,14 +19,22 @@ def experts(count: int, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
     return {f"experts.{index // 3}.{matrices[index % 3][0]}": matrices[index % 3][1] for index in range(count)}
 
 
+def stacked_experts(layers: int, count: int, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
+    matrices = {"up_proj": (count, inner, hidden), "down_proj": (count, hidden, inner)}
+    return {f"layers.{index}.experts.{name}": shape for index in range(layers) for name, shape in matrices.items()}
+
+
 SHAPES = {
     "dense": dense(576, 1536, 192, 49152),  # SmolLM2-135M
     "dense x10": dense(1824, 4864, 608, 155648),
     "MoE": experts(20_000, 128, 52),
+    "MoE, stacked": stacked_experts(100, 100, 128, 52),  # as many matrices, held as transformers holds them
 }
 
 
 def cut_dim(name: str, shape: tuple[int, ...]) -> int | None:
+    if len(shape) == 3:
+        return 2 if name.endswith("down_proj") else 1
     return None if len(shape) == 1 else 1 if name.endswith((".o", ".down")) else 0
 
 
@@ -36,7 +44,7 @@ def values(name: str, rank: int) -> float:
 
 
 def trainer_state(kind: str, mesh):
-    """An FSDP2 module for the dense states, a dict of DTensors for the MoE one; and its local tensors."""
+    """An FSDP2 module, or for the separate experts a dict of DTensors; and its local tensors."""
     if kind == "MoE":
         halves = {name: torch.empty(rows // 2, columns).bfloat16() for name, (rows, columns) in SHAPES[kind].items()}
         state = tensors = {name: DTensor.from_local(half, mesh, [Shard(0)]) for name, half in halves.items()}
@@ -69,7 +77,7 @@ def wanted_views(name: str, shape: tuple[int, ...], target: torch.Tensor, halves
     dim = cut_dim(name, shape)
     if dim == 0:
         return [(target, halves[rank])]
-    sources = halves if dim is None else [half.chunk(2, 1)[rank] for half in halves]
+    sources = halves if dim is None else [half.chunk(2, dim)[rank] for half in halves]
     return list(zip(target.chunk(2), sources, strict=True))
 
 

@@ -70,6 +70,12 @@ def test_bad_states_are_named(state, message):
         WatchedState(state)
 
 
+@pytest.mark.parametrize("offset", [2, (1.5,)])
+def test_an_offset_is_a_whole_number_for_each_dimension(offset):
+    with pytest.raises(LayoutError, match="whole numbers"):
+        Shard(torch.ones(1), (4,), offset)
+
+
 @pytest.mark.parametrize(
     "change",
     [

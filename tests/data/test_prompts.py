@@ -79,6 +79,16 @@ def test_there_is_one_bos(template, prompt):
     assert tokens.count(0) == 1
 
 
+def test_a_base_model_gets_its_prompts_raw(caplog):
+    tokenizer = models.tokenizer()
+    tokenizer.chat_template = None
+    with caplog.at_level("INFO"):
+        assert Renderer(tokenizer, DataSettings("p")).text(Example("", "hi", None, {})) == "hi"
+    assert "no chat template" in caplog.text
+    with pytest.raises(InputError, match="need a chat template"):
+        Renderer(tokenizer, DataSettings("p", system="be brief"))
+
+
 def test_a_template_of_the_users_own(tmp_path):
     template, example = tmp_path / "t.jinja", Example("row 1", "{{ 7 * 7 }}", None, {})
     template.write_text("{{ tone }} q:{{ messages[-1].content }}")

@@ -77,8 +77,8 @@ def describe(state: State, rename: Rename | None = None) -> Description:
     for name, logical in _logical_names(state, rename).items():
         for shard, quantised in _shards(name, state[name]):
             view = shard.tensor.detach()
-            box = Box(tuple(map(int, shard.offset)), tuple(view.shape))
-            piece = Piece((logical,), tuple(map(int, shard.shape)), box, device.dtype_name(view.dtype))
+            box = Box(tuple(shard.offset), tuple(view.shape))
+            piece = Piece((logical,), tuple(shard.shape), box, device.dtype_name(view.dtype))
             memory = (view.untyped_storage()._cdata, view.storage_offset(), view.stride(), view.dtype, piece.shape, box)
             if memory in found:
                 piece = replace(piece, names=(*found[memory][0].names, logical))

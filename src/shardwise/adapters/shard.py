@@ -1,9 +1,12 @@
 """What users put in a state to say which part of a tensor they hold."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+
+from shardwise.errors import LayoutError
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,6 +16,15 @@ class Shard:
     tensor: torch.Tensor
     shape: Sequence[int]
     offset: Sequence[int]
+
+    def __post_init__(self) -> None:
+        try:
+            for name in ("shape", "offset"):
+                object.__setattr__(self, name, tuple(map(operator.index, getattr(self, name))))
+        except TypeError:
+            raise LayoutError(
+                f"a Shard's shape and offset are sequences of whole numbers, not {self.shape!r} and {self.offset!r}"
+            ) from None
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from shardwise import device, disk
+from shardwise.checkpoint.peers import Peers
 from shardwise.errors import DeadlineError
 from shardwise.transport.copying import CopyList
 
@@ -79,11 +80,11 @@ def settle() -> None:
 
 
 def start(
-    write: Callable[[Sequence[torch.Tensor]], None], views: Sequence[torch.Tensor], timeout: float
+    write: Callable[[Sequence[torch.Tensor]], None], views: Sequence[torch.Tensor], peers: Peers, timeout: float
 ) -> PendingSave:
     """State that rests on disk is too large to copy, so then this waits while it streams."""
     streams = any(map(disk.holds, views))
-    source = views if streams else _snapshots.take(views)
+    source = peers.agree(lambda: views if streams else _snapshots.take(views))
     pending = _snapshots.pending = PendingSave(lambda: write(source), timeout)
     if streams:
         pending.wait()

@@ -9,6 +9,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable
+from types import NoneType
 from typing import Generic, TypeVar
 
 import msgspec
@@ -61,6 +62,12 @@ class Peers:
             if outcome.failure:
                 raise outcome.failure.error()
         return [outcome.result for outcome in outcomes]  # type: ignore[misc]
+
+    def agree(self, work: Callable[[], Result]) -> Result:
+        """This rank's result of `work`, once it has succeeded on all."""
+        ours: list[Result] = []
+        self.together(lambda: ours.append(work()), NoneType)
+        return ours[0]
 
     def _exchange(self, ours: bytes) -> list[bytes]:
         self._round += 1

@@ -38,14 +38,8 @@ def restore(
     folder, budget = Path(path).expanduser(), parse_budget(budget)
     background.settle()
     peers = Peers(group, timeout)
-    checked: list[Callable[[], dict[str, Any]]] = []
-
-    def check() -> bool:
-        checked.append(_check(folder, model, optimizer, scheduler, state, budget, peers))
-        return True
-
-    peers.together(check, bool)
-    return checked[0]()
+    fill = peers.agree(lambda: _check(folder, model, optimizer, scheduler, state, budget, peers))
+    return fill()
 
 
 def _check(

@@ -84,7 +84,7 @@ def save(
     write = partial(_write, peers, folder, file, values, budget, [tensors.pieces[position] for position in ours])
     views = [tensors.views[position] for position in ours]
     if background:
-        return in_background.start(write, views, timeout)
+        return in_background.start(write, views, peers, timeout)
     in_background.free()
     write(views)
     return None
@@ -106,15 +106,14 @@ def _write(
         except OSError as error:
             raise CheckpointError(f"rank {peers.rank} cannot write {file}: {error.strerror}") from None
 
-    def publish() -> bool:
+    def publish() -> None:
         if peers.rank == 0:
             merged = {key: value for each in reversed(written) for key, value in each.values.items()}
             commit.commit(file.parent, folder, Manifest(peers.size, [each.file for each in written], merged))
-        return True
 
     try:
         written = peers.together(write_ours, _Written)
-        peers.together(publish, bool)
+        peers.agree(publish)
     finally:
         if peers.rank == 0:
             shutil.rmtree(file.parent, ignore_errors=True)  # after a full disk, this gives the space back

@@ -1,5 +1,6 @@
 """Turn examples into the text and the tokens that the model sees, and choose each step's."""
 
+import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,8 @@ _TOKENISED_AT_ONCE = 4096
 # `apply_chat_template` would take these as its own arguments, and not pass them to the template.
 _NOT_OPTIONS = {"tokenize", "chat_template", "conversation", "add_generation_prompt", "return_tensors", "return_dict"}
 
+log = logging.getLogger(__name__)
+
 
 class Renderer:
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
@@ -26,9 +29,10 @@ class Renderer:
         own = settings.template not in ("model", "raw")
         self._template = read_text(Path(settings.template), _MAX_TEMPLATE_BYTES) if own else None
         if settings.template == "model" and not tokenizer.chat_template:
-            raise InputError("the model has no chat template; set data.template=raw, or to a Jinja file of your own")
+            log.info("the model has no chat template, so prompts are used as they are")
+            self._raw = True
         if self._raw and (settings.system is not None or settings.template_options):
-            raise InputError("data.system and data.template_options need a chat template, but data.template is raw")
+            raise InputError("data.system and data.template_options need a chat template; set data.template")
         if reserved := _NOT_OPTIONS & settings.template_options.keys():
             raise InputError(f"data.template_options cannot set {min(reserved)}")
         bos = tokenizer.bos_token_id
@@ -37,7 +41,7 @@ class Renderer:
     def text(self, example: Example) -> str:
         if self._raw:
             if not isinstance(example.prompt, str):
-                raise InputError(f"{example.where}: chat messages need a template, but data.template is raw")
+                raise InputError(f"{example.where}: chat messages need a template; set data.template")
             return example.prompt
         messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
         if self._settings.system is not None and messages[0]["role"] != "system":

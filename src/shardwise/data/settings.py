@@ -9,7 +9,9 @@ class DataSettings(Section, frozen=True):
     prompt_column: Annotated[Text, doc("holds a string, or a list of chat messages")] = "prompt"
     answer_column: Annotated[Text, doc("holds what the built-in rewards compare with")] = "answer"
     system: Annotated[str | None, doc("system message for prompts that have none")] = None
-    template: Annotated[Text, doc("`model` for the model's chat template, `raw` for none, or a Jinja file")] = "model"
+    template: Annotated[
+        Text, doc("`model` for the model's chat template if it has one, `raw` for none, or a Jinja file")
+    ] = "model"
     template_options: Annotated[dict[str, Any], doc("variables for the template, such as `enable_thinking`")] = {}  # noqa: RUF012
     shuffle: Annotated[bool, doc("take the prompts in a new order each epoch")] = True
 

@@ -1,5 +1,6 @@
 """A reader's threads and transfer buffers. Every buffer comes from here, so the budget holds."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -10,7 +11,7 @@ import torch
 from shardwise import device
 
 MAX_BATCH_BYTES = 2 << 20  # stays in cache between the socket and the unpacking
-_MOST_LANES = 4
+_MOST_LANES = max(2, min(4, len(os.sched_getaffinity(0))))
 _SMALLEST_USEFUL_BATCH = 256 << 10
 _WIDEST_ELEMENT = 8
 # A lane's part of the budget, in batches: the packed one, a delta, and the temporaries of applying or casting it.
