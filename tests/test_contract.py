@@ -22,6 +22,7 @@ SIGNATURES = {
     "PullReport": "version bytes seconds transport delta verified",
     "Shard": "tensor shape offset",
     "BlockScaled": "weight scale block",
+    "MegatronModel": "model config",
     "flat_shards": "flat shape start within",
     "load": "state path * budget rename device",
     "save": "path * model optimizer scheduler state extra budget background group timeout",

@@ -15,6 +15,7 @@ from shardwise.errors import (
 
 if TYPE_CHECKING:
     from shardwise.adapters.flat import flat_shards
+    from shardwise.adapters.megatron import MegatronModel
     from shardwise.adapters.shard import BlockScaled, Shard
     from shardwise.checkpoint.load import load
     from shardwise.checkpoint.restore import restore
@@ -28,6 +29,7 @@ __all__ = [
     "DeadlineError",
     "InputError",
     "LayoutError",
+    "MegatronModel",
     "Publisher",
     "PullReport",
     "RunError",
@@ -44,6 +46,7 @@ __all__ = [
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
     "BlockScaled": "adapters.shard",
+    "MegatronModel": "adapters.megatron",
     "Publisher": "sync.publisher",
     "PullReport": "sync.subscriber",
     "Shard": "adapters.shard",

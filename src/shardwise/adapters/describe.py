@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import device
 from shardwise.adapters import experts, huggingface
 from shardwise.adapters.dtensor import local_shards
+from shardwise.adapters.megatron import MegatronModel
 from shardwise.adapters.module import plain_names, reshard, stored_tensors, unwrap
 from shardwise.adapters.shard import BlockScaled, Shard, State
 from shardwise.errors import InputError, LayoutError
@@ -60,14 +62,21 @@ def cut(tensor: torch.Tensor, box: Box) -> torch.Tensor:
     return tensor if tensor.shape == box.size else tensor[box.slices]
 
 
+def counterpart(state: State) -> Any:
+    """The transformers model whose files the state belongs with, if there is one."""
+    if isinstance(state, MegatronModel):
+        return state.counterpart
+    return unwrap(state) if isinstance(state, nn.Module) and huggingface.is_pretrained(unwrap(state)) else None
+
+
 def describe(state: State, rename: Rename | None = None) -> Description:
     """Names of tensors that share their memory end up in one piece, the name in the model's files first."""
     file_names = None
     if isinstance(state, nn.Module):
         reshard(state)
-        if huggingface.is_pretrained(model := unwrap(state)):
+        if (model := counterpart(state)) is not None:
             file_names = huggingface.FileNames(model)
-        state = stored_tensors(state)
+        state = state.logical_state() if isinstance(state, MegatronModel) else stored_tensors(state)
     if not isinstance(state, Mapping):
         raise InputError(f"a state is an nn.Module or a dict of tensors, not {type(state).__name__}")
     if odd := [name for name in state if not isinstance(name, str)]:

@@ -10,8 +10,8 @@ from torch import nn
 
 from shardwise import device as devices
 from shardwise.adapters import huggingface
-from shardwise.adapters.describe import Rename, describe
-from shardwise.adapters.module import derived_buffers, materialise, unwrap
+from shardwise.adapters.describe import Rename, counterpart, describe
+from shardwise.adapters.module import derived_buffers, materialise
 from shardwise.adapters.shard import State
 from shardwise.checkpoint import conversions, dcp, manifest, safetensors, verify
 from shardwise.checkpoint.reading import lanes_for, read_copies
@@ -43,7 +43,7 @@ def load(
     target = describe(state, rename)
     target.check_unquantised()
     saved = manifest.read(path) if (path / manifest.NAME).exists() and not manifest.is_foreign(path) else None
-    model = unwrap(state) if isinstance(state, nn.Module) and huggingface.is_pretrained(unwrap(state)) else None
+    model = counterpart(state)
     files = verify.open_files(path, saved) if saved else _open(path, None if rename else model, target.pieces)
     ties = huggingface.tied_to(model)
     wanted = [replace(each, names=(*each.names, *(ties[n] for n in each.names if n in ties))) for each in target.pieces]

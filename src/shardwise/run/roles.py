@@ -16,6 +16,9 @@ from shardwise.run.launch.workers import Pending, Spec, Worker, Workers
 from shardwise.sizes import parse_budget
 from shardwise.trainer.messages import StepResult, TrainerSetup
 
+# Whoever offloads to disk is short of host memory, and glibc would keep much of what is saved as free heap.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
+
 
 class _Role:
     def __init__(self, workers: Workers, started: Sequence[tuple[Worker, Pending[None]]]) -> None:
@@ -39,7 +42,10 @@ class _Role:
 class Trainer(_Role):
     def __init__(self, workers: Workers, config: Config, inputs: Inputs, devices: list[int]) -> None:
         self._config, self._inputs = config, inputs
-        entry, threads, started = "shardwise.trainer.worker:TrainerWorker", threads_for(len(devices)), []
+        entry, environment, started = "shardwise.trainer.worker:TrainerWorker", threads_for(len(devices)), []
+        offload = config.trainer.offload
+        if "disk" in (offload.optimizer, offload.params, offload.reference):
+            environment |= _RETURN_FREED_MEMORY
         for rank, device in enumerate(devices):
             setup = TrainerSetup(
                 model_folder=str(inputs.model_folder),
@@ -47,13 +53,13 @@ class Trainer(_Role):
                 trainer=config.trainer,
                 optim=config.optim,
                 algorithm=config.algorithm,
-                offload_folder=config.trainer.offload.dir or config.run.dir,
+                offload_folder=offload.dir or config.run.dir,
                 budget=parse_budget(config.sync.budget),
                 rank=rank,
                 device=device,
                 timeout=config.launch.timeout,
             )
-            started.append(workers.start(Spec(f"trainer rank {rank}", entry, None, threads), setup))
+            started.append(workers.start(Spec(f"trainer rank {rank}", entry, None, environment), setup))
         super().__init__(workers, started)
 
     def build(self) -> None:
