@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import CheckpointError, InputError, load, restore, save
-from shardwise.checkpoint import manifest
+from shardwise.checkpoint import manifest, reading
 from tests.checkpoint.kills import kill_many
 from tests.support import states
 from tests.support.processes import Process, on_all, ranks, run_ranks
@@ -137,6 +137,18 @@ def test_a_damaged_file_is_named_before_any_rank_writes(tmp_path, damage):
         on_all(processes, restore_refuses, tmp_path, file.name)
     with pytest.raises(CheckpointError, match=file.name):
         load(states.make("whole"), tmp_path)
+
+
+def restore_with_a_read_error_on_rank_one(path):
+    if dist.get_rank() == 1:
+        reading._read = lambda *_: os.read(-1, 1)
+    with pytest.raises(CheckpointError, match="cannot read"):
+        restore(path, state=states.make("whole"))
+
+
+def test_a_read_that_fails_on_one_rank_fails_the_restore_on_all(tmp_path):
+    save_version(tmp_path, 1)
+    run_ranks(2, restore_with_a_read_error_on_rank_one, tmp_path)
 
 
 def test_any_flipped_bit_of_the_manifest_is_noticed(tmp_path):

@@ -125,18 +125,15 @@ def _write_companions(out: Path, assets: Sequence[Path], facts: dict[str, Any], 
     for path in assets:
         shutil.copyfile(path, out / path.name)
     config = json.loads((out / "config.json").read_bytes()) if (out / "config.json").exists() else facts["config"]
-    _write_json(out / "config.json", _with_dtype({**config, "dtype": dtype}, dtype))
+    _set_dtype(config, dtype)
+    _write_json(out / "config.json", {**config, "dtype": dtype})
 
 
-def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    return {
-        key: dtype
-        if key in ("dtype", "torch_dtype")
-        else _with_dtype(value, dtype)
-        if key.endswith("_config") and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-    }
+def _set_dtype(config: dict[str, Any], dtype: str) -> None:
+    config.update({key: dtype for key in ("dtype", "torch_dtype") if key in config})
+    for key, value in config.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            _set_dtype(value, dtype)
 
 
 def _write_json(path: Path, content: object) -> None:

@@ -44,7 +44,7 @@ def load(
     target.check_unquantised()
     saved = manifest.read(path) if (path / manifest.NAME).exists() and not manifest.is_foreign(path) else None
     model = counterpart(state)
-    files = verify.open_files(path, saved) if saved else _open(path, None if rename else model, target.pieces)
+    files = verify.open_files(path, saved) if saved else _open(path, model, target.pieces)
     ties = huggingface.tied_to(model)
     wanted = [replace(each, names=(*each.names, *(ties[n] for n in each.names if n in ties))) for each in target.pieces]
     copies = plan([file.pieces for file in files], wanted)

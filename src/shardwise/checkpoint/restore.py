@@ -39,7 +39,7 @@ def restore(
     background.settle()
     peers = Peers(group, timeout)
     fill = peers.agree(lambda: _check(folder, model, optimizer, scheduler, state, budget, peers))
-    return fill()
+    return peers.agree(fill)
 
 
 def _check(

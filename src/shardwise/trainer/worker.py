@@ -61,7 +61,7 @@ class TrainerWorker:
         load(self.learner.model, self._setup.model_folder, budget=self._setup.budget)
 
     def restore(self, path: str) -> dict[str, Any] | str:
-        """The checkpoint's `extra`, or what is wrong with it: then nothing has changed, and another may be tried."""
+        """The checkpoint's `extra`, or what is wrong with it: then another may be tried."""
         try:
             extra = restore(path, **self._checkpoint_arguments())
         except CheckpointError as error:
