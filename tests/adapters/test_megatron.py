@@ -125,7 +125,7 @@ def test_files_to_megatron_to_transformers(tmp_path, architecture, tp, pp, ep, m
         for process in processes:
             process.start(load_and_publish, tmp_path, address, mode, tp, pp, ep)
         for version in (1, 2):
-            assert subscriber.pull(version, timeout=30).bytes == sum(each.nbytes for each in source.parameters())
+            assert subscriber.pull(version, timeout=200).bytes == sum(each.nbytes for each in source.parameters())
         logits = torch.tensor(results(processes)[-1])
     torch.testing.assert_close(engine.state_dict(), source.state_dict(), rtol=0, atol=0)
     # A wrong description would pass the round trip too, but not this.

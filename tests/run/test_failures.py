@@ -36,11 +36,17 @@ def test_a_stopped_worker_runs_into_the_deadline(runs):
     assert "generator 0 took over 5 s" in outcome.err
 
 
+def as_in_a_terminal():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+
+
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 75)])
 def test_the_installed_command_leaves_nothing_behind(runs, number, code):
     shared_memory = set(Path("/dev/shm").iterdir())
     command = runs.command("run", "run.steps=99999", f"reward={REWARDS}:with_alarm")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as driver:
         try:
             until(lambda: runs.lines("run"), 120)
             workers = psutil.Process(driver.pid).children(recursive=True)

@@ -141,6 +141,15 @@ def test_a_changed_model_or_data_file_is_refused(tmp_path, tiny, file):
     assert (tmp_path / "run" / "config.yaml").read_text() == before
 
 
+def test_a_folder_with_no_checkpoint_starts_afresh(runs):
+    runs.train("run", f"data.val={runs.data}")
+    shutil.rmtree(runs.root / "run" / "checkpoints")
+    (runs.root / "run" / "model" / "stale.jinja").touch()
+    assert "3 lines of metrics.jsonl came after step 0" in runs.train("run", "run.steps=1").err
+    assert (len(runs.lines("run")), runs.lines("run", "validation.jsonl")) == (1, [])
+    assert not (runs.root / "run" / "model" / "stale.jinja").exists()
+
+
 def test_two_runs_cannot_share_a_folder_but_a_dead_one_leaves_it_free(runs):
     with runs.start(runs.arguments("run", "run.steps=9999", "checkpoint.every=1")) as first:
         until(lambda: runs.lines("run"))

@@ -67,5 +67,10 @@ def sync_three_versions(address, pair, transport, mode, dtypes):
 )
 def test_every_element_arrives(request, where, transport, used, pair, mode, dtypes):
     processes, ip = request.getfixturevalue(where)
-    reports = on_all(processes, sync_three_versions, f"{ip}:{free_port()}", pair, transport, mode, dtypes)
+    try:
+        reports = on_all(processes, sync_three_versions, f"{ip}:{free_port()}", pair, transport, mode, dtypes)
+    except BaseException:
+        for process in processes:  # they are out of step now: let the remaining cases fail at once
+            process.kill()
+        raise
     assert reports == [None, None, used, used]

@@ -42,7 +42,8 @@ def companions(folder: Path) -> list[Path]:
 
 
 def copy_companions(folder: Path, into: Path) -> None:
-    into.mkdir(exist_ok=True)
+    shutil.rmtree(into, ignore_errors=True)  # another model's template must not stay behind
+    into.mkdir()
     for path in companions(folder):
         shutil.copyfile(path, into / path.name)
 

@@ -47,8 +47,10 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, A
         stack.callback(workers.close)  # before the lock goes, so that no rank is still writing
         checkpoints = Checkpoints(folder.path / CHECKPOINTS, config.checkpoint, config.run.steps)
         pinned = fingerprints.of_inputs(inputs.model_folder, config.data)
-        folder.record_origin(config, pinned, resuming=bool(on_disk(checkpoints.folder)))
-        copy_companions(inputs.model_folder, folder.path / MODEL)
+        resuming = bool(on_disk(checkpoints.folder))
+        folder.record_origin(config, pinned, resuming=resuming)
+        if not resuming or not (folder.path / MODEL).exists():
+            copy_companions(inputs.model_folder, folder.path / MODEL)
 
         display = Display(config.run.steps)
         stack.enter_context(display.live())

@@ -68,9 +68,12 @@ class RunFolder:
         self.write(_CONFIG, yaml.safe_dump(schema.nest(settings), sort_keys=False, allow_unicode=True))
 
     def rewind(self, step: int) -> None:
-        """Forget what came after the checkpoint that the run goes on from."""
+        """Forget what came after the checkpoint that the run goes on from; with none, everything."""
         for name in (METRICS, VALIDATION):
-            self.write_lines(name, [line for line in self.lines(name) if line["step"] <= step])
+            lines = self.lines(name)
+            if later := sum(line["step"] > step for line in lines):
+                log.info("%d lines of %s came after step %d, and will be made again", later, name, step)
+            self.write_lines(name, [line for line in lines if line["step"] <= step] if step else [])
         for path in (self.path / "samples").glob("*-*.jsonl"):
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
                 path.unlink()
