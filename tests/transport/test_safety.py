@@ -125,6 +125,14 @@ def test_off_loopback_a_secret_is_needed(kind):
         kind({}, "0.0.0.0:0")
 
 
+def test_a_port_that_a_reader_was_lent_is_still_free_for_a_publisher(publisher):
+    channel = connect.dial(ports(publisher)["catalog"], SECRET, "it", 5)
+    lent = address.join(*channel.socket.getsockname())
+    channel.close()
+    with shardwise.Publisher({}, lent) as second:
+        assert second.address == lent
+
+
 def test_only_loopback_is_listened_on(publisher):
     listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     assert set(listening) == {"127.0.0.1"}

@@ -58,7 +58,6 @@ class Listener:
         self._secret, self._serve = secret, serve
         self._socket = _socket_for(where)
         try:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self._socket.bind(_native(where))
             self._socket.listen(socket.SOMAXCONN)
         except OSError as error:
@@ -138,7 +137,10 @@ class Listener:
 def _socket_for(where: Where) -> socket.socket:
     if isinstance(where, str):
         return socket.socket(socket.AF_UNIX)
-    return socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET)
+    made = socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET)
+    # Also when dialling: the kernel may lend a reader the very port that a publisher is about to need.
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return made
 
 
 def _native(where: Where) -> Where:
