@@ -88,7 +88,8 @@ def test_the_budget_holds_when_one_row_is_larger(delta):
     with Process() as trainer, Process() as engine:
         trainer.call(open_publisher, address, shapes=shapes)
         trainer.call(push, 1, 2)
-        engine.call(pull_within, address, 1 << 20, shapes, delta=delta)  # pages in torch's own code
+        # The first pull also pages in torch's own code, so only its buffers are counted.
+        assert engine.call(pull_within, address, 1 << 20, shapes, delta=delta)[0] <= 1 << 20
         buffers, rise = engine.call(pull_within, address, budget, shapes, delta=delta)
     assert 0 < buffers <= budget
     assert rise <= budget

@@ -21,7 +21,7 @@ def train_and_sync(address, mode):
             if version == 2:
                 with torch.no_grad():
                     model(torch.ones(5))  # leaves whole tensors in place of the shards
-            if version == 3:  # as an offload would
+            if version == 1:  # as an offload would
                 model._apply(torch.clone)
                 engine.weight.data = engine.weight.data.clone()
             publisher.push(version)

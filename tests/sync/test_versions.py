@@ -188,7 +188,7 @@ def test_close_serves_a_waiting_pull():
 
 
 @pytest.mark.parametrize("delta", [False, True])
-def test_the_same_subscriber_follows_a_restart_on_another_layout_and_an_earlier_version(delta):
+def test_the_same_subscriber_follows_a_restart_on_another_layout_and_an_earlier_version(delta, caplog):
     address, state = free_address(), states.make("fused")
     with Subscriber(state, address, delta=delta) as subscriber:
         for layout, size, versions in (("rows", 2, (8, 9)), ("columns", 3, (5,)), ("whole", 1, (5,))):
@@ -199,6 +199,7 @@ def test_the_same_subscriber_follows_a_restart_on_another_layout_and_an_earlier_
                 report = subscriber.pull(versions[-1])
                 assert (report.version, report.delta) == (versions[-1], False)
                 assert states.wrong_names(state, versions[-1]) == []
+    assert "checksums differ" not in caplog.text  # no delta was tried against another life's version
 
 
 def test_a_publisher_that_dies_during_a_pull_leaves_the_weights_marked():

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from contextlib import suppress
 
 import msgspec
 import psutil
@@ -11,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwise
-from shardwise import InputError, ShardwiseError, SyncError, wire
+from shardwise import InputError, SyncError, wire
 from shardwise.layout import Box
 from shardwise.sync import messages
 from shardwise.transport import address, connect, routes, server, tcp
@@ -113,9 +114,10 @@ def test_a_peer_that_skips_the_proof_is_not_answered(publisher):
     with socket.create_connection(ports(publisher)["catalog"], 5) as raw:
         join = msgspec.msgpack.encode(messages.JoinAsReader("intruder", "tcp", None))
         raw.sendall(connect._GREETING + bytes(64) + struct.pack("<I", len(join)) + join)
-        received = raw.recv(80, socket.MSG_WAITALL)
-        with pytest.raises(ShardwiseError):
-            wire.Channel(raw, "it").receive(messages.Welcome)
+        received = b""
+        with suppress(ConnectionResetError):
+            while b"Welcome" not in received and (more := raw.recv(4096)):
+                received += more
     assert b"Welcome" not in received
 
 
