@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import RunError
+from shardwise.layout import Box
 from shardwise.sizes import format_bytes
 
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
@@ -50,7 +51,7 @@ def release(tensor: torch.Tensor) -> None:
     """Drop the pages from this process; their contents stay. Does nothing to a tensor that is not on disk."""
     if found := _find(tensor):
         mapping, start = found
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        span = Box.whole(tensor.shape).span(tensor.stride())
         first = start // _FAULT_AROUND * _FAULT_AROUND
         last = -(-(start + span * tensor.element_size()) // _FAULT_AROUND) * _FAULT_AROUND
         mapping.madvise(mmap.MADV_DONTNEED, first, last - first)

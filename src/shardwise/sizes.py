@@ -5,7 +5,7 @@ import re
 from shardwise.errors import InputError
 
 DEFAULT_BUDGET = "256MiB"
-_WIDEST_ELEMENT = 8
+WIDEST_ELEMENT = 8
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -17,8 +17,8 @@ def parse_budget(budget: int | str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     size = int(float(number) * (1024 if binary else 1000) ** power)
-    if size < _WIDEST_ELEMENT:
-        raise InputError(f"a budget of {budget!r} is too small; the least is {_WIDEST_ELEMENT} bytes")
+    if size < WIDEST_ELEMENT:
+        raise InputError(f"a budget of {budget!r} is too small; the least is {WIDEST_ELEMENT} bytes")
     return size
 
 

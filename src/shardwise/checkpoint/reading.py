@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import mul
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from shardwise import device, disk
 from shardwise.adapters.describe import Description
 from shardwise.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.errors import CheckpointError
-from shardwise.layout import Box, Copy
+from shardwise.layout import Copy
 from shardwise.transport.lanes import Lanes
 from shardwise.transport.packing import Packed, Read
 
@@ -94,13 +93,8 @@ def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Des
             share_out(lanes, reads, partial(_read, files[holder].stored, file))
 
 
-def _span(box: Box, strides: Sequence[int]) -> int:
-    """Elements of the file from the box's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(box.size, strides, strict=True))
-
-
 def _cut_to_span(read: Read, strides: Sequence[int], most: int) -> list[Read]:
-    if (span := _span(read.box, strides)) <= most:
+    if (span := read.box.span(strides)) <= most:
         return [read]
     dim = max((dim for dim, size in enumerate(read.box.size) if size > 1), key=strides.__getitem__)
     start, size = read.box.offset[dim], read.box.size[dim]
@@ -111,8 +105,8 @@ def _cut_to_span(read: Read, strides: Sequence[int], most: int) -> list[Read]:
 
 def _read(stored: list[StoredPiece], file: OpenFile, read: Read, buffer: Callable[[], torch.Tensor]) -> None:
     _, start, strides = stored[read.piece]
-    start += sum(map(mul, read.box.offset, strides)) * read.dtype.itemsize
-    span = _span(read.box, strides)
+    start += read.box.start(strides) * read.dtype.itemsize
+    span = read.box.span(strides)
     if span == read.box.numel and list(strides) == sorted(strides, reverse=True):
         packed = Packed([read.target], read.dtype, buffer)
         file.read_into(packed.bytes, start)

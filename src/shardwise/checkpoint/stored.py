@@ -1,7 +1,6 @@
 """A file as a holder of pieces."""
 
 from math import prod
-from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class StoredFile(NamedTuple):
                 logical.append(StoredPiece(piece, start, strides))
                 continue
             for part in experts.unstack(piece):
-                skipped = sum(map(mul, part.place.offset, strides)) * piece.itemsize
+                skipped = part.place.start(strides) * piece.itemsize
                 logical.append(StoredPiece(part.piece, start + skipped, strides[1:]))
         return StoredFile(self.path, logical)
 

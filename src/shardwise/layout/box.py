@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from operator import add, sub
+from operator import add, mul, sub
 from typing import NamedTuple
 
 
@@ -40,6 +40,14 @@ class Box(NamedTuple):
     def within(self, outer: "Box") -> "Box":
         """The same elements, counted from the corner of `outer`."""
         return Box(tuple(map(sub, self.offset, outer.offset)), self.size)
+
+    def start(self, strides: Sequence[int]) -> int:
+        """Where the first element lies, in memory with these strides."""
+        return sum(map(mul, self.offset, strides))
+
+    def span(self, strides: Sequence[int]) -> int:
+        """How many elements of such memory there are from the first to the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.size, strides, strict=True))
 
     def with_range(self, dim: int, start: int, stop: int) -> "Box":
         return Box(

@@ -1,11 +1,12 @@
 """Work out the copies that fill one reader's pieces from a source layout."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from difflib import get_close_matches
 from typing import NamedTuple
 
 from shardwise.errors import LayoutError, listed
 from shardwise.layout.box import Box
+from shardwise.layout.directory import Directory, Kind, Spread
 from shardwise.layout.dtypes import DTYPES
 from shardwise.layout.pieces import Holding, Layout, Piece
 
@@ -19,88 +20,91 @@ class Copy(NamedTuple):
     source: int
     target: int
     box: Box
+    held: Kind  # the source piece
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.numel * DTYPES[self.held.dtype].itemsize
 
 
 class _Owner(NamedTuple):
     holder: int
-    position: int
-    piece: Piece
+    place: int  # in the spread
+    kind: Kind
+    nbytes: int
 
 
-_Replicas = dict[Box, list[_Owner]]
+_Cover = list[tuple[Box, list[_Owner]]]
 
 
-def plan(source: Layout, target: Holding, reader: int = 0) -> list[Copy]:
+def plan(source: Layout | Directory, target: Holding, reader: int = 0) -> list[Copy]:
     """Copies that write each element of `target` exactly once, or a `LayoutError` that names every fault.
 
     A box with several replicas is read from the one that this reader has asked least of. Ties go
     by `reader`, so that different readers prefer different replicas.
     """
-    offered = _by_name(source)
-    asked: Counter[int] = Counter()
+    directory = source if isinstance(source, Directory) else Directory.of(source)
+    covers: dict[object, _Cover | str] = {}  # the range arithmetic is the same for every layer
+    asked: dict[int, int] = defaultdict(int)
     copies: list[Copy] = []
     missing: list[str] = []
     faults: list[str] = []
     for position, piece in enumerate(target):
-        replicas = next((offered[name] for name in piece.names if name in offered), None)
-        if replicas is None:
+        name = next(filter(directory.tensors.__contains__, piece.names), None)
+        if name is None:
             missing.append(piece.name)
             continue
-        if fault := _mismatch(replicas, piece):
-            faults.append(fault)
+        spread = directory.tensors[name][0]
+        if (key := (spread, piece.shape, piece.box, piece.dtype)) not in covers:
+            covers[key] = _cover(piece, directory.spreads[spread], directory.kinds, reader)
+        if isinstance(cover := covers[key], str):
+            faults.append(f"{piece.name}: {cover}")
             continue
-        parts, holes = _cover(piece.box, replicas)
-        if holes:
-            faults.append(f"{piece.name}: no source holds {holes[0]}")
-        for box, owners in parts:
-            turn = reader % len(owners)
-            owner = min(owners[turn:] + owners[:turn], key=lambda owner: asked[owner.holder])
-            asked[owner.holder] += box.numel * owner.piece.itemsize
-            copies.append(Copy(owner.holder, owner.position, position, box))
+        sources = directory.positions(name)
+        for box, owners in cover:
+            holder, index, kind, nbytes = min(owners, key=lambda each: asked[each[0]]) if owners[1:] else owners[0]
+            asked[holder] += nbytes
+            copies.append(Copy(holder, sources[index], position, box, kind))
     if missing or faults:
-        unused = offered.keys() - {name for piece in target for name in piece.names}
+        unused = directory.tensors.keys() - {name for piece in target for name in piece.names}
         raise LayoutError(_explain(list(dict.fromkeys(missing)), list(dict.fromkeys(faults)), sorted(unused)))
     return copies
 
 
-def _by_name(source: Layout) -> dict[str, _Replicas]:
-    offered: dict[str, _Replicas] = defaultdict(dict)
-    for holder, holding in enumerate(source):
-        for position, piece in enumerate(holding):
-            for name in piece.names:
-                offered[name].setdefault(piece.box, []).append(_Owner(holder, position, piece))
-    return offered
-
-
-def _mismatch(replicas: _Replicas, wanted: Piece) -> str | None:
-    for owners in replicas.values():
-        for _, _, piece in owners:
-            if piece.shape != wanted.shape:
-                return f"{wanted.name}: shape {piece.shape} in the source, {wanted.shape} in the target"
-            if piece.dtype == wanted.dtype:
-                continue
-            have, want = DTYPES[piece.dtype], DTYPES[wanted.dtype]
-            if not (have.floating and want.floating):
-                return f"{wanted.name}: {piece.dtype} is never cast to {wanted.dtype}"
-            if piece.rounded and not have.holds(want):
-                return f"{wanted.name}: rounded to {piece.dtype} in the source, but the target holds {wanted.dtype}"
-    return None
-
-
-def _cover(wanted: Box, replicas: _Replicas) -> tuple[list[tuple[Box, list[_Owner]]], list[Box]]:
-    """Disjoint parts of `wanted` with their owners, and the holes that nobody owns."""
-    parts = []
-    holes = [wanted] if wanted.numel else []
+def _cover(wanted: Piece, spread: Spread, kinds: list[Kind], reader: int) -> _Cover | str:
+    """Disjoint parts of `wanted`, each with its owners in the reader's order; or what is wrong."""
+    replicas: dict[Box, list[tuple[int, int, Kind]]] = defaultdict(list)
+    for index, (holder, number) in enumerate(zip(*spread, strict=True)):
+        if fault := _mismatch(kinds[number], wanted):
+            return fault
+        replicas[kinds[number].box].append((holder, index, kinds[number]))
+    cover: _Cover = []
+    holes = [wanted.box] if wanted.box.numel else []
     for held, owners in replicas.items():
         remaining: list[Box] = []
         for hole in holes:
             if shared := hole.intersect(held):
-                parts.append((shared, owners))
+                turn, count = reader % len(owners), shared.numel
+                ordered = owners[turn:] + owners[:turn]
+                cover.append((shared, [_Owner(*each, count * DTYPES[each[2].dtype].itemsize) for each in ordered]))
                 remaining.extend(() if shared == hole else hole.without(shared))
             else:
                 remaining.append(hole)
         holes = remaining
-    return parts, holes
+    return f"no source holds {holes[0]}" if holes else cover
+
+
+def _mismatch(held: Kind, wanted: Piece) -> str | None:
+    if held.shape != wanted.shape:
+        return f"shape {held.shape} in the source, {wanted.shape} in the target"
+    if held.dtype == wanted.dtype:
+        return None
+    have, want = DTYPES[held.dtype], DTYPES[wanted.dtype]
+    if not (have.floating and want.floating):
+        return f"{held.dtype} is never cast to {wanted.dtype}"
+    if held.rounded and not have.holds(want):
+        return f"rounded to {held.dtype} in the source, but the target holds {wanted.dtype}"
+    return None
 
 
 def _explain(missing: list[str], faults: list[str], unused: list[str]) -> str:

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 from shardwise.errors import InputError, RunError
+from shardwise.transport.address import kernel_id
 
 EXPIRY_SECONDS = 30.0
 _BEATS_PER_EXPIRY = 10
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 class FolderLock:
     def __init__(self, folder: Path) -> None:
         self._path = folder / ".lock"
-        self._kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._kernel = kernel_id()
         self._owner = f"{self._kernel} {secrets.token_hex(8)} process {os.getpid()} on {socket.gethostname()}"
         self._file = self._path.open("a")
         try:

@@ -2,11 +2,14 @@
 
 import threading
 
+import msgspec
+
 from shardwise.errors import ShardwiseError
+from shardwise.layout import Directory
 from shardwise.sync import messages as m
 from shardwise.sync.ledger import Ledger, ReaderRecord
 from shardwise.transport.connect import Listener
-from shardwise.wire import Channel, ConnectionLostError, Message, Ok, Refusal
+from shardwise.wire import Channel, ConnectionLostError, Message, Ok, Refusal, decode
 
 _REPLY_SECONDS = 60.0
 _LINGER_SECONDS = 10.0
@@ -16,6 +19,8 @@ class Catalog:
     def __init__(self, where: tuple[str, int], secret: bytes, world_size: int, mode: m.Mode) -> None:
         self._ledger = Ledger(world_size, mode)
         self._reader_channels: set[Channel] = set()
+        self._listing = threading.Lock()
+        self._directory: tuple[list[bytes], msgspec.Raw] | None = None
         self._listener = Listener(where, secret, self._serve)
         self.port = self._listener.port
 
@@ -90,7 +95,7 @@ class Catalog:
             case m.Release():
                 return m.Released(self._ledger.release(reader, request))
             case m.ListRanks():
-                return m.Ranks(self._ledger.listings())
+                return self._list_ranks()
             case m.GetPieces(fingerprint):
                 return m.EncodedPieces(self._ledger.pieces(fingerprint))
             case m.Offer():
@@ -98,3 +103,12 @@ class Catalog:
             case m.Leave():
                 self._ledger.remove_reader(reader, cleanly=True)
         return Ok()
+
+    def _list_ranks(self) -> m.Ranks:
+        offers = self._ledger.offers()
+        holdings = [offer.pieces for offer in offers]
+        with self._listing:
+            if self._directory is None or self._directory[0] != holdings:
+                directory = Directory.of(decode(each, m.Pieces).pieces for each in holdings)
+                self._directory = holdings, msgspec.Raw(msgspec.msgpack.encode(directory))
+            return m.Ranks([offer.endpoint for offer in offers], self._directory[1])

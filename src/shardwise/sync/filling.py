@@ -47,10 +47,11 @@ class Filler:
         tally.delta = bool(lease.base_slots) and self._patch(snapshots, tally)
         if not tally.delta and not (lease.relays and self._borrow(lease, snapshots, tally)):
             self._read(self._transfer.plain, snapshots, tally)
-        for stage, tiles in self._transfer.quantised:
+        for stage, each in self._transfer.rounds:
+            each.begin()
+            device.synchronize(self._transfer.links.reader.devices)
             self._read(stage, snapshots, tally)
-            for tile in tiles:
-                tile.quantise()
+            each.finish()
             device.synchronize(self._transfer.links.reader.devices)
         return tally
 

@@ -20,6 +20,7 @@ class ReaderRecord:
     transport: str
     holds: int | None = None
     listing: m.Listing | None = None  # if it relays
+    pieces: bytes = b""
     attempt: int = 0
     waiting: m.Acquire | None = None
     lease: m.Lease | None = None
@@ -35,8 +36,7 @@ class Ledger:
         self._closed = False
         self._present: set[int] = set()
         self._left: set[int] = set()
-        self._listings: dict[int, m.Listing] = {}
-        self._pieces: dict[str, bytes] = {}
+        self._offers: dict[int, m.Offer] = {}
         self._epoch = 0
         self._slots: dict[int, dict[int, int]] = {}  # version, rank, slot
         self._highest_whole = -1
@@ -79,17 +79,13 @@ class Ledger:
             return self._changed.wait_for(lambda: not self._present, seconds)
 
     def offer(self, holder: int | ReaderRecord, offer: m.Offer) -> None:
-        listing = offer.listing()
         with self._changed:
             if isinstance(holder, ReaderRecord):
-                holder.listing = listing
+                holder.listing, holder.pieces = offer.listing(), offer.pieces
             else:
                 self._retire(holder, self._versions_of(holder), 0, f"rank {holder} moved its memory")
-                self._listings[holder] = listing
+                self._offers[holder] = offer
                 self._epoch += 1
-            listings = [*self._listings.values(), *(reader.listing for reader in self._readers if reader.listing)]
-            self._pieces[listing.fingerprint] = offer.pieces
-            self._pieces = {used.fingerprint: self._pieces[used.fingerprint] for used in listings}
 
     def reserve(self, rank: int, seconds: float) -> int:
         with self._changed:
@@ -103,7 +99,7 @@ class Ledger:
 
     def commit(self, rank: int, version: int, slot: int) -> None:
         with self._changed:
-            if rank not in self._listings or slot >= m.SLOTS[self._mode]:
+            if rank not in self._offers or slot >= m.SLOTS[self._mode]:
                 raise SyncError(f"rank {rank} has offered no slot {slot}")
             overwritten = [old for old in self._versions_of(rank) if self._slots[old][rank] == slot]
             self._retire(rank, overwritten, 0, f"rank {rank} pushed version {version} without calling reclaim()")
@@ -203,15 +199,16 @@ class Ledger:
             self._changed.notify_all()
             return reader.revoked
 
-    def listings(self) -> list[m.Listing]:
+    def offers(self) -> list[m.Offer]:
         with self._changed:
-            return [listing for _, listing in sorted(self._listings.items())]
+            return [self._offers[rank] for rank in sorted(self._offers)]
 
     def pieces(self, fingerprint: str) -> bytes:
         with self._changed:
-            if fingerprint not in self._pieces:
-                raise SyncError("that holder has left")
-            return self._pieces[fingerprint]
+            for reader in self._readers:
+                if reader.listing and reader.listing.fingerprint == fingerprint:
+                    return reader.pieces
+            raise SyncError("that relay has left")
 
     # With the lock held
 

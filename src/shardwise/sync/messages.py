@@ -35,7 +35,7 @@ class Listing(NamedTuple):
 
 
 class Offer(Message, frozen=True):
-    """A holder's server and pieces. The catalog passes the encoded `Pieces` on without reading them."""
+    """A holder's server and pieces. The catalog keeps the `Pieces` encoded, as they are smaller so."""
 
     endpoint: Endpoint
     pieces: bytes
@@ -142,7 +142,8 @@ class ListRanks(Message, frozen=True):
 
 
 class Ranks(Message, frozen=True):
-    listings: list[Listing]
+    endpoints: list[Endpoint]
+    directory: msgspec.Raw  # an encoded `Directory`, which the catalog makes once for all readers
 
 
 class GetPieces(Message, frozen=True):

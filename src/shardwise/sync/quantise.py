@@ -5,6 +5,7 @@ there. So the result is that of quantising the full matrix, whatever the two lay
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from shardwise import device
 from shardwise.adapters.describe import Description, cut
 from shardwise.errors import InputError, LayoutError
 from shardwise.layout import Box, Piece
+from shardwise.sync.transfer import Round
 
 _MOST_SCRATCH_BYTES = 64 << 20
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -52,7 +54,7 @@ def scratch_bytes(description: Description, budget: int) -> int:
     return min(budget // 2, _MOST_SCRATCH_BYTES) if description.quantised else 0
 
 
-def rounds(description: Description, budget: int) -> list[list[Tile]]:
+def rounds(description: Description, budget: int) -> list[Round]:
     """Tiles, grouped so that each group fits the scratch buffer at once."""
     room = scratch_bytes(description, budget) // 4
     groups: list[list[Tile]] = []
@@ -77,7 +79,15 @@ def rounds(description: Description, budget: int) -> list[list[Tile]]:
                 Tile(replace(piece, box=read), blocks, description.view(position, held), held.within(padded), scale)
             )
             used += count
-    return groups
+    return [
+        Round([tile.piece for tile in tiles], [tile.landing for tile in tiles], partial(_quantise, tiles))
+        for tiles in groups
+    ]
+
+
+def _quantise(tiles: list[Tile]) -> None:
+    for tile in tiles:
+        tile.quantise()
 
 
 def _cells(grid: Box, most: int) -> Iterator[Box]:

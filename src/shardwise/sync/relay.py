@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from shardwise.adapters.describe import Description
 from shardwise.errors import SyncError
-from shardwise.layout import Copy, Holding, Piece
+from shardwise.layout import Copy, Holding, Kind, Piece
 from shardwise.sync import messages as m
 from shardwise.sync.transfer import Links, Stage, Transfer
 from shardwise.transport.choose import Opener
@@ -56,10 +56,10 @@ class Detour:
     def __init__(self, transfer: Transfer, relays: list[m.Relay], pieces_of: Callable[[m.Listing], Holding]) -> None:
         ranks, description = transfer.links.holders, transfer.description
         self.listings = [relay.listing for relay in relays]
-        holders = [Holder(f"relay {r.name}", r.listing.endpoint, pieces_of(r.listing)) for r in relays]
+        holders = [Holder(f"relay {r.name}", r.listing.endpoint) for r in relays]
         owners: dict[Piece, list[tuple[int, int]]] = defaultdict(list)
-        for index, holder in enumerate(holders):
-            for position, piece in enumerate(holder.pieces):
+        for index, listing in enumerate(self.listings):
+            for position, piece in enumerate(pieces_of(listing)):
                 owners[piece].append((index, position))
 
         borrowed: dict[int, Copy] = {}
@@ -68,7 +68,8 @@ class Detour:
             if copy.target not in borrowed and owners[piece] and not ranks[copy.holder].endpoint.local:
                 candidates = [owner for owner in owners[piece] if holders[owner[0]].endpoint.local] or owners[piece]
                 index, position = candidates[(len(candidates) - 1) // 2]
-                borrowed[copy.target] = Copy(len(ranks) + index, position, copy.target, piece.box)
+                held = Kind(piece.shape, piece.box, piece.dtype, piece.rounded)
+                borrowed[copy.target] = Copy(len(ranks) + index, position, copy.target, piece.box, held)
         # The publisher's part comes first: it need not wait for anyone.
         copies = [*(copy for copy in transfer.plain_copies if copy.target not in borrowed), *borrowed.values()]
         self.borrows = bool(borrowed)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shardwise import wire
 from shardwise.errors import DeadlineError, SyncError
-from shardwise.layout import Holding
+from shardwise.layout import Directory, Holding
 from shardwise.sync import messages as m
 from shardwise.transport import address, connect
 from shardwise.transport.protocol import Holder
@@ -61,13 +61,11 @@ class Session:
         """Why the lease was revoked, if it was."""
         return self._ask(release, m.Released).revoked
 
-    def ranks(self) -> list[Holder]:
-        listings = self._ask(m.ListRanks(), m.Ranks).listings
-        self._pieces = {listing.fingerprint: self.pieces_of(listing) for listing in listings}
-        return [
-            Holder(f"publisher rank {rank}", listing.endpoint, self.pieces_of(listing))
-            for rank, listing in enumerate(listings)
-        ]
+    def ranks(self) -> tuple[list[Holder], Directory]:
+        ranks = self._ask(m.ListRanks(), m.Ranks)
+        self._pieces.clear()
+        holders = [Holder(f"publisher rank {rank}", endpoint) for rank, endpoint in enumerate(ranks.endpoints)]
+        return holders, wire.decode(bytes(ranks.directory), Directory)
 
     def pieces_of(self, listing: m.Listing) -> Holding:
         if listing.fingerprint not in self._pieces:

@@ -22,7 +22,7 @@ from shardwise.sync import messages as m
 from shardwise.sync import relay as relaying
 from shardwise.sync.filling import Filler, Tally
 from shardwise.sync.session import Session
-from shardwise.sync.transfer import Links, Transfer
+from shardwise.sync.transfer import Links, Round, Transfer
 from shardwise.transport import address as addresses
 from shardwise.transport.choose import TRANSPORTS
 from shardwise.transport.lanes import Lanes
@@ -180,8 +180,9 @@ class Subscriber:
         if self._filler is None or self._planned_for != (lease.stamp.life, lease.epoch):
             self._disconnect()
             self._filler = None
-            links = Links(self._session.ranks(), self._reader)
-            transfer = Transfer(links, self._watched.description, self._rounds, self._session.number)
+            ranks, directory = self._session.ranks()
+            links = Links(ranks, self._reader)
+            transfer = Transfer(links, directory, self._watched.description, self._rounds, self._session.number)
             self._filler = Filler(transfer, TRANSPORTS[self._transport], self._session.pieces_of, verify=self._verify)
             self._planned_for = lease.stamp.life, lease.epoch
         return self._filler
@@ -189,13 +190,18 @@ class Subscriber:
     def _follow_state(self) -> None:
         description = self._watched.description
         description.check_writable()
-        self._rounds = quantise.rounds(description, self._budget)
-        devices = device.accelerators(description.views)
-        lanes = Lanes(self._budget - quantise.scratch_bytes(description, self._budget), pinned=bool(devices))
+        self._rounds, scratch_bytes = self._plan_rounds()
+        devices = device.accelerators([*description.views, *(view for each in self._rounds for view in each.landings)])
+        lanes = Lanes(self._budget - scratch_bytes, pinned=bool(devices))
         self._reader = Reader(
             self._secret, self._catalog[0], lanes, devices, _LEAST_PATIENCE, self._group, self._interface_ip
         )
         self._generation = self._watched.generation
+
+    def _plan_rounds(self) -> tuple[list[Round], int]:
+        """What cannot be written in place, and the part of the budget that it takes."""
+        description = self._watched.description
+        return quantise.rounds(description, self._budget), quantise.scratch_bytes(description, self._budget)
 
     def _introduce(self) -> m.JoinAsReader:
         return m.JoinAsReader(self._name, self._transport, self._holds)

@@ -1,17 +1,28 @@
 """A reader's plan against one set of holders, with the links that carry it out. Made once, run at every pull."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
+
+import torch
 
 from shardwise import device
 from shardwise.adapters.describe import Description
 from shardwise.errors import LayoutError
-from shardwise.layout import Copy, plan
-from shardwise.sync.quantise import Tile
+from shardwise.layout import Copy, Directory, Piece, plan
 from shardwise.transport.choose import Opener
 from shardwise.transport.packing import Read
 from shardwise.transport.protocol import Holder, Link, Reader, Snapshot, Task
+
+
+class Round(NamedTuple):
+    """Pieces that land in scratch memory, which `finish` empties before the next round uses it."""
+
+    pieces: list[Piece]
+    landings: list[torch.Tensor]
+    finish: Callable[[], None]
+    begin: Callable[[], None] = lambda: None
 
 
 class Links:
@@ -42,9 +53,8 @@ class Stage:
         self._links = links
         self._reads: dict[int, list[Read]] = defaultdict(list)
         for copy in copies:
-            piece = links.holders[copy.holder].pieces[copy.source]
-            view = target.view(copy.target, copy.box)
-            read = Read(copy.source, copy.box.within(piece.box), device.dtype_named(piece.dtype), view)
+            view, name = target.view(copy.target, copy.box), target.pieces[copy.target].name
+            read = Read(copy.source, copy.box.within(copy.held.box), device.dtype_named(copy.held.dtype), view, name)
             self._reads[copy.holder].append(read)
         self._tasks: dict[tuple[int, Opener], list[Task]] = {}
 
@@ -73,31 +83,33 @@ class Stage:
 
 
 class Transfer:
-    def __init__(self, links: Links, description: Description, rounds: list[list[Tile]], number: int) -> None:
+    def __init__(
+        self, links: Links, source: Directory, description: Description, rounds: list[Round], number: int
+    ) -> None:
         self.links, self.description = links, description
         plain = [position for position in range(len(description.pieces)) if position not in description.quantised]
-        tiles = [tile for tiles in rounds for tile in tiles]
-        target = Description(
-            [*(description.pieces[position] for position in plain), *(tile.piece for tile in tiles)],
-            [*(description.views[position] for position in plain), *(tile.landing for tile in tiles)],
-        )
-        copies = plan([holder.pieces for holder in links.holders], target.pieces, number)
+        target = Description([description.pieces[at] for at in plain], [description.views[at] for at in plain])
+        stage_of = [0] * len(plain)
+        for stage, each in enumerate(rounds, 1):
+            target.pieces += each.pieces
+            target.views += each.landings
+            stage_of += [stage] * len(each.pieces)
+        copies = plan(source, target.pieces, number)
         # Each reader starts at another holder, so that they do not all queue at rank 0.
         copies.sort(key=lambda copy: (copy.holder - number) % len(links.holders))
-        stage_of = [0] * len(plain) + [stage for stage, tiles in enumerate(rounds, 1) for _ in tiles]
         staged: list[list[Copy]] = [[] for _ in range(len(rounds) + 1)]
         for copy in copies:
-            source = links.holders[copy.holder].pieces[copy.source]
-            if stage_of[copy.target] and source.itemsize == 1:
-                raise LayoutError(f"{source.name} is quantised already: subscribe to it and its scale as plain tensors")
+            if stage_of[copy.target] and copy.held.dtype.startswith("float8"):
+                name = target.pieces[copy.target].name
+                raise LayoutError(f"{name} is quantised already: subscribe to it and its scale as plain tensors")
             staged[stage_of[copy.target]].append(copy)
 
         self.plain_copies = [copy._replace(target=plain[copy.target]) for copy in staged[0]]
         self.plain = Stage(links, description, self.plain_copies)
-        self.quantised = [(Stage(links, target, part), tiles) for part, tiles in zip(staged[1:], rounds, strict=True)]
+        self.rounds = [(Stage(links, target, part), each) for part, each in zip(staged[1:], rounds, strict=True)]
 
     def disconnect(self) -> None:
         """Keep the plan, but open every link anew: a failure leaves them in the middle of a stream."""
-        for stage in (self.plain, *(stage for stage, _ in self.quantised)):
+        for stage in (self.plain, *(stage for stage, _ in self.rounds)):
             stage.forget_tasks()
         self.links.close()

@@ -31,11 +31,14 @@ class Endpoint(msgspec.Struct, frozen=True, array_like=True):
         return self.host_id == host_id()
 
 
+def kernel_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 @cache
 def host_id() -> str:
     """Processes share a host if they can reach each other's Unix sockets: one kernel, one network namespace."""
-    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{kernel}/{Path('/proc/self/ns/net').stat().st_ino}"
+    return f"{kernel_id()}/{Path('/proc/self/ns/net').stat().st_ino}"
 
 
 def parse(address: str) -> tuple[str, int]:

@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from shardwise import device
+from shardwise.sizes import WIDEST_ELEMENT
 
 MAX_BATCH_BYTES = 2 << 20  # stays in cache between the socket and the unpacking
 _MOST_LANES = max(2, min(4, len(os.sched_getaffinity(0))))
 _SMALLEST_USEFUL_BATCH = 256 << 10
-_WIDEST_ELEMENT = 8
 # A lane's part of the budget, in batches: the packed one, a delta, and the temporaries of applying or casting it.
 _BATCHES_PER_LANE = 4
 
@@ -44,7 +44,7 @@ class Lanes:
         self.budget = budget
         self.count = max(1, min(_MOST_LANES, budget // (_BATCHES_PER_LANE * _SMALLEST_USEFUL_BATCH)))
         share = min(MAX_BATCH_BYTES, budget // (self.count * _BATCHES_PER_LANE))
-        self.batch_bytes = max(1, share // _WIDEST_ELEMENT) * _WIDEST_ELEMENT
+        self.batch_bytes = max(1, share // WIDEST_ELEMENT) * WIDEST_ELEMENT
         self.buffers = Buffers(self.batch_bytes, pinned=pinned)
         self._threads = ThreadPoolExecutor(self.count, "shardwise-lane")
 

@@ -26,6 +26,7 @@ class Read(NamedTuple):
     box: Box
     dtype: torch.dtype  # of the piece
     target: torch.Tensor
+    name: str = ""  # for messages
 
     def split(self, most_elements: int) -> Iterator["Read"]:
         if self.box.numel <= most_elements:
@@ -35,7 +36,7 @@ class Read(NamedTuple):
             yield self.part(box)
 
     def part(self, box: Box) -> "Read":
-        return Read(self.piece, box, self.dtype, cut(self.target, box.within(self.box)))
+        return Read(self.piece, box, self.dtype, cut(self.target, box.within(self.box)), self.name)
 
     @property
     def nbytes(self) -> int:

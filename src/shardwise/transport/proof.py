@@ -53,7 +53,7 @@ class ProofLink(RoutedLink):
     def compare(self, route: Route, ours: list[int], theirs: list[int]) -> None:
         if ours != theirs:
             wrong = [batch for batch, a, b in zip(route.reads, ours, theirs, strict=False) if a != b]
-            names = dict.fromkeys(self.holder.pieces[read.piece].name for batch in wrong for read in batch)
+            names = dict.fromkeys(read.name for batch in wrong for read in batch)
             raise ChecksumError(f"checksums differ from those of {self.holder.name}, among {listed(list(names))}")
 
 

@@ -53,7 +53,6 @@ class Holder(NamedTuple):
 
     name: str
     endpoint: Endpoint
-    pieces: Holding
 
 
 @dataclass

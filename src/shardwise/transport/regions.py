@@ -1,6 +1,5 @@
 """Where pieces lie in a holder's memory, for the transports in which the reader fetches them by itself."""
 
-from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ class Placement(NamedTuple):
     strides: tuple[Index, ...]
 
     def start_of(self, read: Read) -> int:
-        return self.offset + sum(map(mul, read.box.offset, self.strides))
+        return self.offset + read.box.start(self.strides)
 
     def byte_runs(self, read: Read) -> tuple[Array, int]:
         """Where each contiguous run of the read starts in its region, in row-major order, and their length."""
