@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardwise.checkpoint.load import load
     from shardwise.checkpoint.restore import restore
     from shardwise.checkpoint.save import save
+    from shardwise.run.api import train
     from shardwise.sync.publisher import Publisher
     from shardwise.sync.subscriber import PullReport, Subscriber
 
@@ -41,6 +42,7 @@ __all__ = [
     "load",
     "restore",
     "save",
+    "train",
 ]
 
 # Imported on first use, so that the command line answers without loading torch.
@@ -55,6 +57,7 @@ _HOMES = {
     "load": "checkpoint.load",
     "restore": "checkpoint.restore",
     "save": "checkpoint.save",
+    "train": "run.api",
 }
 
 

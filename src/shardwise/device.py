@@ -3,6 +3,9 @@
 Every function also works on a machine with nothing but a CPU, where `torch.accelerator` raises.
 """
 
+import ctypes
+import gc
+import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +18,7 @@ from shardwise.errors import SyncError
 
 HOST = torch.device("cpu")
 _REGISTER_READ_ONLY = 0x08  # cudaHostRegisterReadOnly
+_VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 
 
 def kind() -> str:
@@ -98,6 +102,37 @@ def take_peak_bytes() -> int:
     peak = torch.accelerator.max_memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     return peak
+
+
+def return_freed_memory() -> None:
+    """So that another process can have it: torch and glibc would both keep it for this one."""
+    gc.collect(1)
+    if kind() != "cpu":
+        torch.accelerator.empty_cache()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+def has_varlen_attention(query: torch.Tensor) -> bool:
+    """Whether torch's variable-length flash kernel takes such queries."""
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and query.shape[-1] in range(8, 257, 8)
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def put_first(indices: list[int]) -> None:
+    """For a program that takes the first accelerators. The others stay visible, so that their memory can be mapped.
+
+    It must come before this process uses one.
+    """
+    built_for = torch.accelerator.current_accelerator()  # asking whether it is available would start its driver
+    if built_for and (variable := _VISIBLE.get(built_for.type)) and (present := torch.accelerator.device_count()):
+        names = os.environ[variable].split(",") if os.environ.get(variable) else list(map(str, range(present)))
+        chosen = [names[index] for index in indices]
+        others = [name for name in names if name not in chosen] if built_for.type == "cuda" else []
+        os.environ[variable] = ",".join(chosen + others)
 
 
 def byte_buffer(nbytes: int, on: torch.device = HOST, *, pinned: bool = False) -> torch.Tensor:

@@ -32,6 +32,10 @@ def _allocate(nbytes: int, folder: Path) -> mmap.mmap:
     return mapping
 
 
+def allocate(nbytes: int, folder: Path) -> torch.Tensor:
+    return torch.frombuffer(_allocate(nbytes, folder), dtype=torch.uint8)
+
+
 def adopt(tensors: Iterable[torch.Tensor], folder: Path) -> torch.Tensor:
     """Put a new file under these host tensors, which become zeros. Returns all its bytes."""
     storages = list({t.untyped_storage()._cdata: t.untyped_storage() for t in tensors if t.numel()}.values())

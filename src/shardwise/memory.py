@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,9 @@ class Peak(NamedTuple):
     host: int = 0
     device: int = 0
 
+    def higher(self, other: "Peak") -> "Peak":
+        return Peak(*map(max, self, other))
+
 
 class Holder(NamedTuple):
     what: str
@@ -21,13 +24,34 @@ class Holder(NamedTuple):
     remedy: str  # the settings that would lower it
 
 
+_SHARED = Path("/dev/shm")
+_carried = [Peak()]  # a peak that `rise` had to reset
+
+
 def take_peak() -> Peak:
     """The most held since the last call. The host figure is resident memory, shared and mapped pages included."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    host = _status_bytes("VmHWM")
     with contextlib.suppress(OSError):  # some sandboxes refuse; the figure is then the peak so far
         Path("/proc/self/clear_refs").write_text("5")
     device = sys.modules.get("shardwise.device")  # a process that has not imported it uses no accelerator
-    return Peak(int(line.split()[1]) * 1024, device.take_peak_bytes() if device else 0)
+    carried, _carried[0] = _carried[0], Peak()
+    return carried.higher(Peak(host, device.take_peak_bytes() if device else 0))
+
+
+@contextlib.contextmanager
+def rise() -> Iterator[Callable[[], int]]:
+    """Gives, once it has ended, how far above its start memory went, on the host or the device."""
+    before, start, risen = take_peak(), take_peak(), 0
+    try:
+        yield lambda: risen
+    finally:
+        peak = take_peak()
+        risen, _carried[0] = max(0, peak.host - start.host, peak.device - start.device), before.higher(peak)
+
+
+def _status_bytes(name: str) -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(name))
+    return int(line.split()[1]) * 1024
 
 
 def is_exhausted(error: BaseException) -> bool:
@@ -44,3 +68,18 @@ def format_snapshot(name: str, holders: Iterable[Holder], peak: Peak, remainder:
         f"memory of {name}, at most {format_bytes(peak.host)} on the host and {format_bytes(peak.device)} on a device:"
     )
     return "\n".join([title, *lines, f"  the rest is the runtime, {remainder}; to lower it: {remedy}"])
+
+
+@contextlib.contextmanager
+def shared_files_unlinked() -> Iterator[None]:
+    """Shared memory that this process and its children make and map meanwhile loses its name, and so dies with them."""
+    import psutil
+
+    before = set(_SHARED.glob("*"))
+    yield
+    new = {str(path) for path in _SHARED.glob("*") if path not in before}
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(OSError):
+            for _, permissions, *_, path in map(str.split, Path(f"/proc/{process.pid}/maps").read_text().splitlines()):
+                if permissions == "rw-s" and path in new:
+                    Path(path).unlink(missing_ok=True)

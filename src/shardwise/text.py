@@ -3,6 +3,8 @@
 import codecs
 import gzip
 import logging
+import os
+import re
 import zlib
 from pathlib import Path
 
@@ -10,23 +12,34 @@ from shardwise.errors import InputError
 from shardwise.sizes import format_bytes
 
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _GZIP = b"\x1f\x8b"
+_MOST_EXPANSION, _HARMLESS_BYTES = 500, 256 << 20
 
 log = logging.getLogger(__name__)
 
 
+def is_bomb(unpacked_bytes: int, stored_bytes: int) -> bool:
+    return unpacked_bytes > max(_HARMLESS_BYTES, _MOST_EXPANSION * stored_bytes)
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     """The file's text, unpacked if it is gzipped, with Unix line ends."""
+    too_large = InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}")
     try:
         with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > most_bytes:
+                raise too_large
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file
             data = bytearray()
             while len(data) <= most_bytes and (block := source.read(1 << 24)):
                 data += block
+                if is_bomb(len(data), file.tell() if file.seekable() else len(data)):
+                    raise InputError(f"{path} unpacks to over {_MOST_EXPANSION} times its size, which is the limit")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > most_bytes:
-        raise InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}")
+        raise too_large
     return _decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -48,3 +61,8 @@ def _decode(path: Path, data: bytearray) -> str:
                 log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252", path, line)
                 return text
         raise InputError(f"{path}, line {line}: not valid {error.encoding}; save the file as UTF-8") from None
+
+
+def printable(text: str) -> str:
+    """With its control characters written out, so that they do nothing to a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

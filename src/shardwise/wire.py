@@ -145,10 +145,10 @@ class Channel:
         os.set_inheritable(descriptors[0], False)
         return descriptors[0]
 
-    def readable(self) -> bool:
+    def readable(self, seconds: float = 0) -> bool:
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
-        return bool(poller.poll(0))
+        return bool(poller.poll(1000 * seconds))
 
     def stop_listening(self) -> None:
         """Wake a thread that waits for a request, but let a reply under way go out."""

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from shardwise.generator.sampling import draw
 
 from shardwise import Publisher, RunError
 from shardwise.data.rollout import Request, Sampling
 from shardwise.generator.builtin import BuiltinEngine
-from shardwise.generator.sampling import draw
 from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
 from shardwise.generator.worker import GeneratorWorker
 from shardwise.model.files import read_facts

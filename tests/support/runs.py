@@ -5,9 +5,8 @@ seconds a run. `Runs.command` is the installed command, as a user runs it.
 """
 
 import json
+import multiprocessing
 import os
-import signal
-import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -19,11 +18,9 @@ import torch
 from shardwise.checkpoint import manifest, verify
 from shardwise.checkpoint.load import load
 from shardwise.cli.main import main
-from shardwise.run import driver
-from shardwise.run.launch import serve
-from shardwise.run.launch.local import LocalProcess
-from shardwise.run.launch.messages import MAX_CALL_BYTES
-from shardwise.wire import Channel
+from shardwise.run.launch import backends
+from shardwise.run.launch.local import ForkedProcess, LocalProcess
+from shardwise.run.roles import scorer
 from tests.support.processes import Process
 
 SHARDWISE = str(Path(sys.executable).with_name("shardwise"))
@@ -31,43 +28,27 @@ REWARDS = Path(__file__).with_name("rewards.py")
 PROMPTS = ["1+1=?", "what is 2+3?", "a", "say hello.", "7 7 7", "longer prompt with many more tokens", "b?"]
 
 
-class _Child:
-    def __init__(self, pid):
-        self.pid, self._code = pid, None
-
-    def poll(self, flags=os.WNOHANG):
-        if self._code is None and (status := os.waitpid(self.pid, flags))[0]:
-            self._code = os.waitstatus_to_exitcode(status[1])
-        return self._code
-
-    def wait(self, seconds):
-        with suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
-        self.poll(0)
-
-
-class _ForkedProcess(LocalProcess):
+class _Forked(ForkedProcess):
     def __init__(self, spec):
-        ours, theirs = socket.socketpair()
-        if not (pid := os.fork()):
-            try:
-                os.setsid()
-                os.dup2(2, 1)
-                os.closerange(3, theirs.fileno())
-                os.closerange(theirs.fileno() + 1, 1024)
-                Path(os.environ["PIDS"], spec.name).write_text(str(os.getpid()))
-                serve.main(str(theirs.fileno()), spec.name, spec.entry)
-            finally:
-                os._exit(1)
-        theirs.close()
-        self._child, self.channel = _Child(pid), Channel(ours, spec.name, MAX_CALL_BYTES)
+        if spec.python:
+            LocalProcess.__init__(self, spec)
+            self.__class__ = LocalProcess
+        else:
+            super().__init__(spec)
+        Path(os.environ["PIDS"], f".{spec.name}").write_text(str(self.pid))
+        Path(os.environ["PIDS"], f".{spec.name}").replace(Path(os.environ["PIDS"], spec.name))
+
+
+def fork_workers():
+    multiprocessing.current_process().daemon = False
+    backends.LocalProcess = scorer.LocalProcess = _Forked
 
 
 def _main(arguments, scratch, prepare):
     os.environ["PIDS"] = str(scratch)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(scratch / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    driver.LocalProcess = _ForkedProcess
+    fork_workers()
     if prepare:
         prepare()
     code = main(arguments)

@@ -2,29 +2,17 @@
 
 import argparse
 import io
-import logging
 import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
 
 from shardwise.cli import export, train
 from shardwise.errors import InputError, ShardwiseError
+from shardwise.run import notices
 from shardwise.run.preemption import PreemptedError
 
 FAILED, BAD_INPUT, REQUEUE = 1, 2, os.EX_TEMPFAIL
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
-def _say(text: str) -> None:
-    """Messages quote users' files, whose control characters must not reach the terminal."""
-    print(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), file=sys.stderr, flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,18 +26,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    notices = logging.getLogger("shardwise")
-    notices.setLevel(logging.INFO)
-    notices.handlers = [_Notices()]
+    notices.show()
     try:
         options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ShardwiseError, OSError) as error:
-        _say(f"shardwise: {error}")
+        notices.say(f"shardwise: {error}")
         return REQUEUE if isinstance(error, PreemptedError) else BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
-        _say("shardwise: interrupted by Ctrl-C")
+        notices.say("shardwise: interrupted by Ctrl-C")
         return 128 + signal.SIGINT
     return 0

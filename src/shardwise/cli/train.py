@@ -1,9 +1,9 @@
 import argparse
-import json
 from typing import Any
 
-from shardwise.run import parsing, schema
-from shardwise.run.preemption import Preemption
+from shardwise.run import api, parsing, schema
+from shardwise.run.config import Config
+from shardwise.text import printable
 
 
 def add_to(commands: Any) -> None:
@@ -14,7 +14,7 @@ def add_to(commands: Any) -> None:
         "train",
         help="train a model, or resume its run",
         usage="shardwise train [CONFIG.yaml] [key=value ...]",
-        description="Train a model with GRPO. Run it again on the same run.dir to resume.",
+        description="Train a model with GRPO or one of its kin. Run it again on the same run.dir to resume.",
         epilog="keys, with their defaults:\n" + "\n".join(keys),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -23,19 +23,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config, preemption = parsing.parse(options.settings), Preemption()
-    from shardwise.run.inputs import read_inputs
+    run_config(parsing.parse(options.settings))
 
-    if config.run.dry:
-        inputs = read_inputs(config)
-        from shardwise.run.driver import dry_run
 
-        for row in dry_run(config, inputs):
-            print(json.dumps(row, default=str))
-        return
-    with preemption.listening():
-        inputs = read_inputs(config)
-        from shardwise.run.driver import drive
-
-        for name, value in drive(config, inputs, preemption).items():
-            print(f"{name}: {value}")
+def run_config(config: Config) -> None:
+    for name, value in api.start(config).items():
+        print(f"{name}: {printable(str(value))}")

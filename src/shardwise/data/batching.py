@@ -1,14 +1,19 @@
 """Divide a step's samples into updates, ranks and micro-batches, in one plan for all ranks."""
 
-import heapq
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 import msgspec
+from msgspec.structs import replace
 
+from shardwise.data.packing import Line, shared_lengths
 from shardwise.data.rollout import Sample
+from shardwise.rl.settings import AlgorithmSettings
+from shardwise.rl.weighting import token_weights
 
 MicroBatch = list[Sample]
+_MOST_SHARING = 16  # attention still gathers a shared token's keys for each of its samples
 
 
 class Update(msgspec.Struct, frozen=True):
@@ -16,33 +21,59 @@ class Update(msgspec.Struct, frozen=True):
 
     micro_batches: list[MicroBatch]
     tokens: int  # that count for the loss, on all ranks together
+    has_gradient: bool
+    images: dict[str, bytes]
 
 
 def plan_updates(
-    groups: Sequence[Sequence[Sample]], mini_batches: int, ranks: int, most_tokens: int, *, skip_flat: bool
+    groups: Sequence[Sequence[Sample]],
+    images: Mapping[str, bytes],
+    algorithm: AlgorithmSettings,
+    ranks: int,
+    most_tokens: int,
+    *,
+    packed: bool,
 ) -> list[list[Update]]:
-    """Each rank's updates. With `skip_flat`, samples with no advantage count in the mean but are not run."""
+    """Each rank's updates. A sample that can have no gradient counts in the mean, but is not run."""
     by_rank: list[list[Update]] = [[] for _ in range(ranks)]
-    for index in range(mini_batches):
-        samples = list(chain.from_iterable(chosen := groups[index::mini_batches]))
-        tokens = sum(sum(sample.rollout.loss_mask) for sample in samples)
-        # Something always runs, which keeps the log-probability check alive.
-        needed = [sample for sample in samples if sample.advantage or not skip_flat] or list(chosen[0])
-        for updates, micro_batches in zip(by_rank, cut_micro_batches(needed, ranks, most_tokens), strict=True):
-            updates.append(Update(micro_batches, tokens))
+    for index in range(min(algorithm.mini_batches, len(groups))):
+        samples = list(chain.from_iterable(groups[index :: algorithm.mini_batches]))
+        lengths = [sum(sample.rollout.loss_mask) for sample in samples]
+        weights = token_weights(algorithm.chosen_aggregation, lengths, samples[0].rollout.sampling.max_new_tokens)
+        samples = [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
+        needed = [sample for sample in samples if sample.advantage or algorithm.needs_flat_samples]
+        # One group is always read, which keeps the log-probability check alive.
+        shares = cut_micro_batches(needed or samples[: len(groups[index])], ranks, most_tokens, packed=packed)
+        for updates, micro_batches in zip(by_rank, shares, strict=True):
+            used = {key: images[key] for batch in micro_batches for sample in batch for key in sample.rollout.images}
+            updates.append(Update(micro_batches, sum(lengths), bool(needed), used))
     return by_rank
 
 
-def cut_micro_batches(samples: Sequence[Sample], ranks: int, most_tokens: int) -> list[list[MicroBatch]]:
-    """Longest first, each to the rank with the fewest tokens; then cut so that rows times length fit."""
-    by_rank: list[list[MicroBatch]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for sample in sorted(samples, key=lambda sample: -len(sample.rollout)):
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + len(sample.rollout), rank))
-        batches = by_rank[rank]
-        if not batches or (len(batches[-1]) + 1) * len(batches[-1][0].rollout) > most_tokens:
-            batches.append([])
-        batches[-1].append(sample)
-    count = max(map(len, by_rank))
-    return [batches + [[] for _ in range(count - len(batches))] for batches in by_rank]
+def cut_micro_batches(
+    samples: Sequence[Sample], ranks: int, most_tokens: int, *, packed: bool
+) -> list[list[MicroBatch]]:
+    """As few as fit, and even, since the ranks wait for each other after each. A longer sample is alone."""
+    ordered = sorted(samples, key=lambda sample: Line.of(sample.rollout) if packed else -len(sample.rollout))
+    lines = [Line.of(sample.rollout) for sample in ordered]
+    shared = shared_lengths(lines) if packed else []
+
+    def cut(limit: int) -> list[list[int]]:
+        """Each micro-batch as its tokens, its start and its stop."""
+        batches: list[list[int]] = []
+        gathered = 0
+        for at, line in enumerate(lines):
+            length = len(line.tokens)
+            if batches:
+                added = length - shared[at] if packed else len(lines[batches[-1][1]].tokens)
+                if batches[-1][0] + added <= limit and (gathered := gathered + length) <= _MOST_SHARING * most_tokens:
+                    batches[-1] = [batches[-1][0] + added, batches[-1][1], at + 1]
+                    continue
+            batches.append([gathered := length, at, at + 1])
+        return batches
+
+    rounds = -(-len(cut(most_tokens)) // ranks)
+    limit = bisect_left(range(most_tokens), True, key=lambda limit: len(cut(limit)) <= rounds * ranks)
+    batches = [ordered[start:stop] for _, start, stop in sorted(cut(limit), reverse=True)]
+    batches += [[] for _ in range(rounds * ranks - len(batches))]
+    return [batches[rank::ranks] for rank in range(ranks)]

@@ -1,21 +1,37 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from shardwise.model.settings import LoraSettings, ModelSettings
 from shardwise.settings import Count, Section, Text, doc
 
 
 class GeneratorSettings(Section, frozen=True):
-    engine: Annotated[Literal["builtin"], doc("the engine that samples")] = "builtin"
-    replicas: Annotated[Count, doc("copies of the engine, each in its own process")] = 1
-    tp: Annotated[Literal[1], doc("tensor-parallel ranks of a replica")] = 1
-    batch: Annotated[Count, doc("most sequences that a replica decodes at once")] = 64
+    engine: Annotated[Literal["builtin", "vllm"], doc("the engine that samples")] = "builtin"
+    replicas: Annotated[Count, doc("copies of the engine")] = 1
+    tp: Annotated[Count, doc("tensor-parallel ranks of a replica; vLLM only")] = 1
+    batch: Annotated[
+        Count | None, doc("most sequences that a replica decodes at once; by default 64, or what vLLM chooses")
+    ] = None
+    engine_args: Annotated[dict[str, Any], doc("arguments for `vllm.LLM`, which it gets as they are")] = {}  # noqa: RUF012
     python: Annotated[Text | None, doc("the interpreter that has the engine, where it is not the trainer's")] = None
 
 
+BUILTIN_BATCH = 64
+
+
 class GeneratorSetup(msgspec.Struct, frozen=True):
-    model_folder: str
-    dtype: str
+    model: ModelSettings  # its path is a folder
     generator: GeneratorSettings
+    lora: LoraSettings
     name: str
-    device: int
+    devices: list[int]
+    budget: int
+    longest: int  # no prompt and response together have more tokens
+    sleeps: bool = False
+    from_files: bool = False  # load the weights as the engine itself would, and hold them as version 0
+
+
+class Pulled(msgspec.Struct, frozen=True):
+    bytes: int  # summed over the replica's ranks
+    rise: int  # of memory during the pull, on the rank where it rose most

@@ -1,6 +1,7 @@
 """Find a model's files, and read what a run needs from them without touching the weights."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ class ModelFacts(NamedTuple):
     eos_ids: tuple[int, ...]
     vocabulary: int
     context: int | None
+    placeholder_ids: tuple[int, ...]  # that stand for images
+    vision: bool
 
 
-def locate(path: str) -> Path:
+def locate(path: str, patterns: Sequence[str] = (*COMPANIONS, "model*.safetensors")) -> Path:
     """The model's folder, after downloading it if `path` is a hub name."""
     if Path(path).is_dir():
         folder = Path(path)
@@ -24,9 +27,7 @@ def locate(path: str) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
-            folder = Path(
-                snapshot_download(path, allow_patterns=[*COMPANIONS, "model*.safetensors"], ignore_patterns=["*/*"])
-            )
+            folder = Path(snapshot_download(path, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
         except Exception as error:  # the hub's errors have no common root
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"model.path: {path} is not a folder, nor can it be downloaded: {cause}") from None
@@ -48,18 +49,36 @@ def copy_companions(folder: Path, into: Path) -> None:
         shutil.copyfile(path, into / path.name)
 
 
-def read_facts(folder: Path) -> ModelFacts:
+def read_config(folder: Path) -> Any:
     import transformers
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # a damaged file can raise anything
+        raise InputError(f"model.path: cannot read the config in {folder}: {error}") from None
+    if not has_vision(config) and config.model_type not in _names().MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise InputError(f"model.path: {folder} holds a {config.model_type} model, which is not a causal LM")
+    return config
+
+
+def has_vision(config: Any) -> bool:
+    return (
+        config.model_type in _names().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        and hasattr(config, "vision_config")
+        and not config.is_encoder_decoder
+    )
+
+
+def read_facts(folder: Path) -> ModelFacts:
+    import transformers
+
+    config = read_config(folder)
+    try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         has_generation = (folder / "generation_config.json").exists()
         generation = transformers.GenerationConfig.from_pretrained(folder) if has_generation else None
-    except Exception as error:  # a damaged file can raise anything
-        raise InputError(f"model.path: cannot read the config or the tokenizer in {folder}: {error}") from None
-    if config.model_type not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise InputError(f"model.path: {folder} holds a {config.model_type} model, which is not a causal LM")
+    except Exception as error:
+        raise InputError(f"model.path: cannot read the tokenizer or generation config in {folder}: {error}") from None
     if getattr(config, "quantization_config", None):
         raise InputError(f"model.path: {folder} is quantised; train from the model's bf16 release")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -68,4 +87,13 @@ def read_facts(folder: Path) -> ModelFacts:
     named = [getattr(source, "eos_token_id", None) for source in (generation or text, tokenizer)]
     eos_ids = {each for ids in named if ids is not None for each in (ids if isinstance(ids, list) else [ids])}
     vocabulary = min(max(tokenizer.get_vocab().values()) + 1, text.vocab_size)
-    return ModelFacts(tokenizer, tuple(sorted(eos_ids)), vocabulary, getattr(text, "max_position_embeddings", None))
+    placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")}
+    banned = tuple(sorted(each for each in placeholders if each is not None and each < vocabulary))
+    context = getattr(text, "max_position_embeddings", None)
+    return ModelFacts(tokenizer, tuple(sorted(eos_ids)), vocabulary, context, banned, has_vision(config))
+
+
+def _names() -> Any:
+    from transformers.models.auto import modeling_auto
+
+    return modeling_auto

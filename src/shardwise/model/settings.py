@@ -1,6 +1,6 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from shardwise.settings import Section, Text, doc
+from shardwise.settings import Count, Positive, Section, Text, doc
 
 
 class ModelSettings(Section, frozen=True):
@@ -9,3 +9,13 @@ class ModelSettings(Section, frozen=True):
         Literal["auto", "float32", "bfloat16"],
         doc("what trainer and generator compute in; `auto` is bfloat16 on an accelerator. Masters are always fp32"),
     ] = "auto"
+    packing: Annotated[bool, doc("pack sequences and share their prompts, if the model allows it")] = True
+    image_options: Annotated[dict[str, Any], doc("settings for the image processor, such as `max_pixels`")] = {}  # noqa: RUF012
+
+
+class LoraSettings(Section, frozen=True):
+    rank: Annotated[Count | None, doc("train LoRA adapters of this rank, and not the weights")] = None
+    alpha: Annotated[Positive, doc("an adapter's output is scaled by this over the rank")] = 32.0
+    targets: Annotated[
+        list[Text], doc("names of the modules to adapt; by default every linear layer of the language model's blocks")
+    ] = []  # noqa: RUF012

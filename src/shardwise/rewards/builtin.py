@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from importlib import import_module
 
 from shardwise.errors import InputError
 
@@ -22,17 +23,25 @@ def last_number(completion: str, answer: str) -> float:
     return float(_last_number(completion) == _last_number(answer))
 
 
+def math_verify(completion: str, answer: str) -> float:
+    checker = import_module("math_verify")
+    final = answer.rpartition("####")[2].strip()
+    expected = checker.parse(final if "$" in final or "\\boxed" in final else f"${final}$")
+    return float(checker.verify(expected, checker.parse(completion)))
+
+
 BUILT_IN: dict[str, Callable[[str, str], float]] = {
     "exact_match": exact_match,
     "contains": contains,
     "last_number": last_number,
+    "math_verify": math_verify,
 }
 
 
 def check_answer(reward: str, answer: object, where: str) -> None:
     if not isinstance(answer, str) or not answer.strip():
         raise InputError(f"{where}: the reward {reward} needs an answer, as text or a number (data.answer_column)")
-    if reward == "last_number" and _last_number(answer) is None:
+    if reward == "last_number" and not _NUMBER.search(answer):
         raise InputError(f"{where}: the reward last_number needs a number in the answer, not {answer[:40]!r}")
 
 

@@ -1,9 +1,19 @@
 """The one definition of the policy's distribution, for the generator and the trainer alike."""
 
+from collections.abc import Sequence
+
 import torch
 
+_IMPOSSIBLE = -1e30  # finite, so that it adds 0 and not NaN to an entropy
 
-def log_distribution(logits: torch.Tensor, temperature: float, vocabulary: int) -> torch.Tensor:
+
+def log_distribution(
+    logits: torch.Tensor, temperature: float, vocabulary: int, banned: Sequence[int] = ()
+) -> torch.Tensor:
     """In fp32, over the tokenizer's ids only: many models have spare rows that decode to nothing."""
     logits = logits[..., :vocabulary].float()
-    return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+    if temperature not in (0, 1):
+        logits = logits / temperature
+    if banned:
+        logits = logits.index_fill(-1, torch.tensor(banned, device=logits.device), _IMPOSSIBLE)
+    return logits.log_softmax(-1)

@@ -1,69 +1,121 @@
-"""Paths in a config, and the faults that no single value shows. All of it runs before any heavy import."""
+"""The faults of a config that no single value shows. All of it runs before any heavy import."""
 
 import logging
 import os
 import re
-import shutil
+from collections.abc import Collection
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Any
 
+from shardwise import extras
+from shardwise.data.settings import DATASET_PREFIX
 from shardwise.errors import InputError
+from shardwise.rewards import verl
 from shardwise.rewards.builtin import BUILT_IN
+from shardwise.rl.settings import ADVANTAGES, LOSSES
 from shardwise.run.config import Config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_OUR_ENGINE_ARGS = {
+    "model": "model.path",
+    "dtype": "model.dtype",
+    "tensor_parallel_size": "generator.tp",
+    "data_parallel_size": "generator.replicas",
+    "pipeline_parallel_size": "generator.tp",
+    **dict.fromkeys(("load_format", "model_loader_extra_config"), "the weight sync"),
+    **dict.fromkeys(("generation_config", "override_generation_config", "logprobs_mode"), "the rollout section"),
+}
 
 log = logging.getLogger(__name__)
 
 
-def resolve_paths(values: dict[str, Any], beside: Path) -> dict[str, Any]:
-    """Make paths absolute. An input is looked for beside the config file first, then in the working folder."""
-
-    def found(text: str) -> str:
-        path = Path(os.path.expanduser(text))  # noqa: PTH111 (the method raises on an unknown user)
-        return next((str(each.absolute()) for each in (beside / path, path) if os.path.exists(each)), text)  # noqa: PTH110
-
-    resolved = dict(values)
-    for name, value in values.items():
-        if value is None:
-            continue
-        if name in ("model.path", "data.train", "data.val") or (
-            name == "data.template" and value not in ("model", "raw")
-        ):
-            resolved[name] = found(value)
-        elif name == "generator.python":
-            resolved[name] = shutil.which(found(value)) or value
-        elif name == "reward" and ":" in value:
-            file, _, function = value.rpartition(":")
-            resolved[name] = f"{found(file)}:{function}"
-        elif name in ("run.dir", "trainer.offload.dir"):
-            resolved[name] = str(Path(os.path.expanduser(value)).absolute())  # noqa: PTH111
-    return resolved
-
-
-def check(config: Config) -> None:
-    files = {"data.train": config.data.train, "data.val": config.data.val, "generator.python": config.generator.python}
-    if config.data.template not in ("model", "raw"):
-        files["data.template"] = config.data.template
-    if ":" in config.reward:
-        files["reward"] = config.reward.rpartition(":")[0]
-    elif config.reward not in BUILT_IN:
-        nearest = get_close_matches(config.reward, BUILT_IN, 1)
-        hint = f"did you mean {nearest[0]}?" if nearest else f"the built-in ones are {', '.join(BUILT_IN)}"
-        raise InputError(f"reward: {config.reward!r} is neither built in nor of the form file.py:function; {hint}")
-    for key, file in files.items():
-        if file and not os.path.isfile(file):  # noqa: PTH113 (the method raises on an overlong name)
-            raise InputError(f"{key}: there is no file {file}")
-    if not os.path.isdir(config.model.path) and not _HUB_NAME.fullmatch(config.model.path):  # noqa: PTH112
-        raise InputError(f"model.path: there is no folder {config.model.path}")
-    if config.trainer.offload.dir and not Path(config.trainer.offload.dir).is_dir():
-        raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
-    if config.algorithm.mini_batches > config.rollout.prompts:
-        raise InputError("algorithm.mini_batches cannot be more than rollout.prompts: a group is never divided")
-    if config.val.every and not config.data.val:
-        raise InputError("val.every is set, but data.val is not")
-    if config.sync.mode == "direct" and config.trainer.offload.params != "none":
-        raise InputError("sync.mode=direct moves host weights into shared memory, undoing trainer.offload.params")
-    if config.rollout.n == 1:
+def check_settings(config: Config) -> None:
+    """What needs no file and no package."""
+    trainer, generator, algorithm, rollout = config.trainer, config.generator, config.algorithm, config.rollout
+    faults = {
+        "algorithm.mini_batches cannot be more than rollout.prompts: a group is never divided": algorithm.mini_batches
+        > rollout.prompts,
+        "algorithm.overlong_buffer cannot be more than rollout.max_new_tokens": algorithm.overlong_buffer
+        > rollout.max_new_tokens,
+        "algorithm.filter_by needs a rollout.n above 1, as a group of one never varies": algorithm.filter_by
+        and rollout.n == 1,
+        "val.every is set, but data.val is not": config.val.every and not config.data.val,
+        "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
+        % (trainer.tp * trainer.replicas),
+        "lora.rank cannot be combined with trainer.tp": config.lora.rank and trainer.tp > 1,
+        "generator.tp and generator.engine_args need generator.engine=vllm": generator.engine != "vllm"
+        and (generator.tp > 1 or generator.engine_args),
+        "sync.mode=direct moves host weights into shared memory, undoing trainer.offload.params": config.sync.mode
+        == "direct"
+        and trainer.offload.params != "none",
+        "rollout.ahead needs sync.mode=staged, as the generator pulls while the weights change": rollout.ahead
+        and config.sync.mode == "direct",
+        "rollout.ahead cannot be combined with launch.colocate, where the two sides take turns": rollout.ahead
+        and config.launch.colocate,
+        "launch.address and launch.nodes need launch.backend=ray": config.launch.backend != "ray"
+        and (config.launch.address or config.launch.nodes),
+    }
+    if fault := next((message for message, found in faults.items() if found), None):
+        raise InputError(fault)
+    for name in generator.engine_args.keys() & _OUR_ENGINE_ARGS.keys():
+        raise InputError(f"generator.engine_args cannot set {name}, which comes from {_OUR_ENGINE_ARGS[name]}")
+    _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
+    _check_function("algorithm.loss", algorithm.loss, LOSSES)
+    if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo"):
         log.warning("with rollout.n=1 every advantage is 0, so rewards cannot teach the model anything")
+
+
+def check_model_path(path: str) -> None:
+    if not os.path.isdir(path) and not _HUB_NAME.fullmatch(path):
+        raise InputError(f"model.path: there is no folder {path}")
+
+
+def check_surroundings(config: Config, passed_reward: str | None = None) -> None:
+    """That the files are there, and the extras installed."""
+    if config.reward != passed_reward:
+        if config.reward.startswith("<"):
+            raise InputError(
+                f"reward: {config.reward} was passed from Python; pass it again, or name a file.py:function"
+            )
+        _check_function("reward", config.reward, [*BUILT_IN, verl.NAME])
+    functions = {
+        "reward": config.reward,
+        "algorithm.advantage": config.algorithm.advantage,
+        "algorithm.loss": config.algorithm.loss,
+    }
+    files = {key: value.rpartition(":")[0] for key, value in functions.items()}
+    files["data.template"] = "" if config.data.template in ("model", "raw") else config.data.template
+    files["generator.python"] = config.generator.python or "" if config.launch.backend == "local" else ""
+    for key, file in files.items():
+        if file and not os.path.isfile(file):
+            raise InputError(f"{key}: there is no file {file}")
+    for key, sources in (("data.train", config.data.train), ("data.val", config.data.val)):
+        for source in sources:
+            if not source.startswith(DATASET_PREFIX) and not os.path.exists(source):
+                hint = (
+                    f"; for a Hugging Face dataset, write hf:{source}:train"
+                    if re.fullmatch(r"[\w-]+/[\w-]+", source)
+                    else ""
+                )
+                raise InputError(f"{key}: there is no file {source}{hint}")
+    check_model_path(config.model.path)
+    if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
+        raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
+    if config.scoring.kwargs and config.reward in BUILT_IN:
+        raise InputError(f"scoring.kwargs: the reward {config.reward} takes no arguments")
+    for tracker in config.run.trackers:
+        extras.require(tracker, tracker, "run.trackers")
+    if config.reward == "math_verify":
+        extras.require("math_verify", "math", "reward=math_verify")
+    if config.lora.rank:
+        extras.require("peft", "lora", "lora.rank")
+    if config.launch.backend == "ray":
+        extras.require("ray", "ray", "launch.backend=ray")
+    elif config.generator.engine == "vllm" and not config.generator.python:
+        extras.require("vllm", "vllm", "generator.engine=vllm, with no generator.python,")
+
+
+def _check_function(key: str, value: str, built_in: Collection[str]) -> None:
+    if ":" not in value and value not in built_in:
+        nearest = get_close_matches(value.lower(), built_in, 1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"the built-in ones are {', '.join(built_in)}"
+        raise InputError(f"{key}: {value!r} is neither built in nor of the form file.py:function; {hint}")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from shardwise.data.settings import DataSettings, RolloutSettings, ValidationSettings
 from shardwise.generator.settings import GeneratorSettings
-from shardwise.model.settings import ModelSettings
+from shardwise.model.settings import LoraSettings, ModelSettings
 from shardwise.rewards.settings import ScoringSettings
 from shardwise.rl.settings import AlgorithmSettings
 from shardwise.settings import Count, CountOrZero, Positive, Section, Size, Text, doc
@@ -15,9 +15,13 @@ from shardwise.trainer.settings import OptimSettings, TrainerSettings
 class RunSettings(Section, frozen=True):
     dir: Annotated[Text, doc("output folder; a run that finds checkpoints there resumes")] = "runs/default"
     steps: Annotated[Count, doc("steps in all")] = 100
+    epochs: Annotated[Count | None, doc("in place of `run.steps`: as many as take each prompt this often")] = None
     seed: Annotated[CountOrZero, doc("decides the order of the prompts and every sample")] = 0
     dry: Annotated[bool, doc("check config and data, print each row as JSON, and load no weights")] = False
     memory_snapshot: Annotated[bool, doc("after the first step, say what holds each worker's memory")] = False
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], doc("where else the metrics go")] = []  # noqa: RUF012
+    project: Annotated[Text, doc("the project in Weights & Biases")] = "shardwise"
+    name: Annotated[Text | None, doc("the run's name there; by default its folder's")] = None
 
 
 class SyncSettings(Section, frozen=True):
@@ -34,24 +38,34 @@ class CheckpointSettings(Section, frozen=True):
 
 
 class LaunchSettings(Section, frozen=True):
-    backend: Annotated[Literal["local"], doc("what starts the workers")] = "local"
+    backend: Annotated[Literal["local", "ray"], doc("what starts the workers")] = "local"
+    address: Annotated[
+        Text | None, doc("of a Ray cluster, or `auto`; by default `$RAY_ADDRESS`, else one is started on this host")
+    ] = None
+    nodes: Annotated[Count | None, doc("wait until the Ray cluster has this many nodes")] = None
     colocate: Annotated[
-        bool | None, doc("whether trainer and generator share accelerators; by default only if there are too few")
+        bool | None,
+        doc("whether trainer and generator take turns on the same devices; by default if there are too few"),
     ] = None
     timeout: Annotated[Positive, doc("seconds that any one phase may take")] = 3600.0
+    silence: Annotated[Positive, doc("seconds without a sign of life after which a worker counts as lost")] = 120.0
+    restarts: Annotated[
+        CountOrZero, doc("restarts of the trainer in all, and replacements of generator replicas in one step")
+    ] = 3
 
 
 class Config(Section, frozen=True):
     model: ModelSettings
     data: DataSettings
     reward: Annotated[
-        Text, doc("`exact_match`, `contains`, `last_number`, or `file.py:function`, called with (completion, row)")
+        Text, doc("`exact_match`, `contains`, `last_number`, `math_verify`, `verl`, or `file.py:function`")
     ] = "exact_match"
     scoring: ScoringSettings = ScoringSettings()
     run: RunSettings = RunSettings()
     rollout: RolloutSettings = RolloutSettings()
     val: ValidationSettings = ValidationSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
+    lora: LoraSettings = LoraSettings()
     optim: OptimSettings = OptimSettings()
     trainer: TrainerSettings = TrainerSettings()
     generator: GeneratorSettings = GeneratorSettings()

@@ -1,53 +1,100 @@
 """Groups of rollouts with their rewards, and the figures and records that come from them."""
 
+from collections import defaultdict
+from math import comb
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
 import torch
 
 from shardwise.data.examples import Example
-from shardwise.data.rollout import Rollout, Sample
-from shardwise.rl.advantages import group_advantages
-from shardwise.run.inputs import Inputs
+from shardwise.data.rollout import Request, Rollout, Sample
+from shardwise.errors import RunError, listed
+from shardwise.rewards.messages import Score
+from shardwise.rl.advantages import Estimator
 
 
 class Group(NamedTuple):
     """The samples of one slot of a step. Two slots with the same prompt are two groups."""
 
     example: Example
+    prompt: str
+    request: Request
     rollouts: list[Rollout]
-    rewards: tuple[float, ...] = ()
+    completions: list[str]
+    scores: tuple[Score, ...] = ()  # from the reward function
+    rewards: tuple[float, ...] = ()  # after shaping
+
+    def varies_in(self, name: str) -> bool:
+        if name in ("reward", "score"):
+            return len(set(self.rewards if name == "reward" else (score.total for score in self.scores))) > 1
+        if any(name not in score.parts for score in self.scores):
+            named = listed(["reward", "score", *self.scores[0].parts])
+            raise RunError(f"algorithm.filter_by: the reward on {self.example.where} has no {name!r}, only {named}")
+        return len({score.parts[name] for score in self.scores}) > 1
 
 
-def with_advantages(groups: list[Group]) -> list[list[Sample]]:
-    advantages = group_advantages(torch.tensor([group.rewards for group in groups], dtype=torch.float64)).tolist()
-    return [list(map(Sample, group.rollouts, row)) for group, row in zip(groups, advantages, strict=True)]
+def with_advantages(groups: list[Group], estimator: Estimator) -> list[list[Sample]]:
+    rewards = torch.tensor([group.rewards for group in groups], dtype=torch.float64)
+    lengths = torch.tensor([[sum(each.loss_mask) for each in group.rollouts] for group in groups], dtype=torch.float64)
+    advantages = estimator(rewards, lengths)
+    if getattr(advantages, "shape", None) != rewards.shape or not advantages.isfinite().all():
+        raise RunError("algorithm.advantage must return a tensor with a finite number for each reward")
+    return [list(map(Sample, group.rollouts, row)) for group, row in zip(groups, advantages.tolist(), strict=True)]
+
+
+def images_of(groups: list[Group]) -> dict[str, bytes]:
+    return {
+        key: data for each in groups for key, data in zip(each.rollouts[0].images, each.request.images, strict=True)
+    }
 
 
 def figures(groups: list[Group]) -> dict[str, float]:
     rewards = [reward for group in groups for reward in group.rewards]
     rollouts = [rollout for group in groups for rollout in group.rollouts]
+    parts = defaultdict(list)
+    for score in (score for group in groups for score in group.scores):
+        for name, value in score.parts.items():
+            parts[name].append(value)
     return {
         "reward/mean": fmean(rewards),
         "reward/std": pstdev(rewards),
+        **{f"reward/parts/{name}": fmean(values) for name, values in parts.items()},
         "length/mean": fmean(len(rollout.response) for rollout in rollouts),
         "length/truncated": fmean(rollout.stop_reason == "length" for rollout in rollouts),
         "tokens/generated": sum(len(rollout.response) for rollout in rollouts),
     }
 
 
-def records(groups: list[Group], inputs: Inputs) -> list[dict[str, Any]]:
+def figures_by_source(groups: list[Group], passing: float) -> dict[str, float]:
+    """pass@k is the chance that k of a prompt's n samples include a pass, for n and each power of two below it."""
+    by_source = defaultdict(list)
+    for group in groups:
+        by_source[group.example.source].append(group.rewards)
+    n, found = len(groups[0].rewards), {}
+    for source, rewards in by_source.items():
+        found[f"{source}/mean@{n}"] = fmean(map(fmean, rewards))
+        failed = [sum(reward < passing for reward in each) for each in rewards]
+        for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+            found[f"{source}/pass@{k}"] = fmean(1 - comb(count, k) / comb(n, k) for count in failed)
+    return found
+
+
+def records(groups: list[Group]) -> list[dict[str, Any]]:
     return [
         {
             "group": index,
-            "prompt": inputs.renderer.text(group.example),
+            "prompt": group.prompt,
             "answer": group.example.answer,
-            "completion": inputs.completion(rollout),
+            "completion": completion,
             "reward": reward,
+            **({"parts": score.parts | score.notes} if score.parts or score.notes else {}),
             "stop_reason": rollout.stop_reason,
             "version": rollout.version,
             "tokens": rollout.response,
         }
         for index, group in enumerate(groups)
-        for rollout, reward in zip(group.rollouts, group.rewards, strict=True)
+        for rollout, completion, score, reward in zip(
+            group.rollouts, group.completions, group.scores, group.rewards, strict=True
+        )
     ]

@@ -1,25 +1,28 @@
 """Notice when a run's model or data are not the ones that it began with."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from shardwise.data.settings import DataSettings
 from shardwise.model.files import companions
+
+if TYPE_CHECKING:  # the command line imports this module, and must stay quick
+    from shardwise.run.inputs import Inputs
 
 _VALIDATION = "the file data.val"
 _BLOCK = 1 << 20
 _MOST_WEIGHT_BLOCKS = 1024
 
 
-def of_inputs(model_folder: Path, data: DataSettings) -> dict[str, str]:
+def of_inputs(inputs: "Inputs") -> dict[str, str]:
     """Weights beyond 1 GiB a file are sampled evenly: any training changes nearly all their blocks."""
-    weights = {
-        f"the model's {path.name}": _hash(path, _MOST_WEIGHT_BLOCKS) for path in model_folder.glob("*.safetensors")
-    }
-    others = {f"the model's {path.name}": _hash(path) for path in companions(model_folder)}
-    validation = {_VALIDATION: _hash(Path(data.val))} if data.val else {}
-    return {"the file data.train": _hash(Path(data.train)), **validation, **weights, **others}
+    folder, lora = inputs.model_folder, inputs.config.lora
+    weights = {f"the model's {path.name}": _hash(path, _MOST_WEIGHT_BLOCKS) for path in folder.glob("*.safetensors")}
+    others = {f"the model's {path.name}": _hash(path) for path in companions(folder)}
+    data = {f"the file {key}": "+".join(map(_hash, files)) for key, files in inputs.data_files.items() if files}
+    adapters = {"the lora settings": f"{lora.rank} {lora.alpha} {sorted(lora.targets)}"} if lora.rank else {}
+    return data | weights | others | adapters
 
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:

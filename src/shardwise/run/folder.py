@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 
 from shardwise.errors import InputError, listed
 from shardwise.run import schema
@@ -20,6 +19,7 @@ from shardwise.run.lock import FolderLock
 
 FORMAT_VERSION = 1
 METRICS, VALIDATION, MODEL, CHECKPOINTS = "metrics.jsonl", "validation.jsonl", "model", "checkpoints"
+HIGHLIGHTS = "samples/highlights.jsonl"
 _ORIGIN, _CONFIG = "origin.json", "config.yaml"
 
 Line = dict[str, Any]
@@ -65,13 +65,13 @@ class RunFolder:
         self.write(
             _ORIGIN, json.dumps(msgspec.to_builtins(Origin(FORMAT_VERSION, fingerprints, settings, packages)), indent=1)
         )
-        self.write(_CONFIG, yaml.safe_dump(schema.nest(settings), sort_keys=False, allow_unicode=True))
+        self.write(_CONFIG, schema.as_yaml(settings))
 
     def rewind(self, step: int) -> None:
         """Forget what came after the checkpoint that the run goes on from; with none, everything."""
-        for name in (METRICS, VALIDATION):
+        for name in (METRICS, VALIDATION, HIGHLIGHTS):
             lines = self.lines(name)
-            if later := sum(line["step"] > step for line in lines):
+            if name == METRICS and (later := sum(line["step"] > step for line in lines)):
                 log.info("%d lines of %s came after step %d, and will be made again", later, name, step)
             self.write_lines(name, [line for line in lines if line["step"] <= step] if step else [])
         for path in (self.path / "samples").glob("*-*.jsonl"):

@@ -3,26 +3,52 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from shardwise.data.examples import Example, read_examples
-from shardwise.data.prompts import Renderer
+from shardwise.data.lengths import Limit, fit
+from shardwise.data.prompts import Prompt, Renderer
 from shardwise.data.rollout import Rollout, Sampling
 from shardwise.errors import InputError
 from shardwise.model import files
+from shardwise.rewards import verl
 from shardwise.rewards.builtin import BUILT_IN, check_answer
 from shardwise.run.config import Config
 
-_DEFAULT_MICRO_BATCH_TOKENS = 4096
+_NO_LIMIT = 1 << 40
 
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config
     train: list[Example]
     val: list[Example]
+    data_files: dict[str, list[Path]]  # by config key
     model_folder: Path
     facts: files.ModelFacts
     renderer: Renderer
     sampling: Sampling
-    micro_batch_tokens: int
+    val_sampling: Sampling
+    longest: int  # no prompt and response together have more tokens
+
+    @property
+    def epoch_length(self) -> int:
+        return len(self.train) - (len(self.train) % self.config.rollout.prompts if self.config.data.drop_last else 0)
+
+    @property
+    def steps(self) -> int:
+        epochs = self.config.run.epochs
+        return -(-epochs * self.epoch_length // self.config.rollout.prompts) if epochs else self.config.run.steps
+
+    def prompts(self, examples: list[Example], sampling: Sampling) -> list[Prompt]:
+        limit = _limit(self.config, self.facts, sampling.max_new_tokens, trained=sampling is not self.val_sampling)
+        prompts = self.renderer.render(examples)
+        if self.config.data.overlong.startswith("truncate"):
+            return [self.renderer.truncated(prompt, limit.tokens) for prompt in prompts]
+        for example, prompt in zip(examples, prompts, strict=True):
+            if len(prompt.tokens) > limit.tokens:  # only a tokenizer that makes more tokens than bytes gets here
+                raise InputError(f"{example.where}: the prompt is longer than {limit.reason} allows")
+        return prompts
 
     def completion(self, rollout: Rollout) -> str:
         """What a reward function sees: no special tokens, and nothing from a stop string on."""
@@ -32,32 +58,63 @@ class Inputs:
 
 
 def read_inputs(config: Config) -> Inputs:
-    train = read_examples(Path(config.data.train), config.data)
-    val = read_examples(Path(config.data.val), config.data) if config.data.val else []
-    if config.reward in BUILT_IN:
-        for example in (*train, *val):
+    train, val = read_examples(config.data.train, config.data), read_examples(config.data.val, config.data)
+    for example in (*train.examples, *val.examples):
+        if config.reward in BUILT_IN:
             check_answer(config.reward, example.answer, example.where)
+    if config.reward == verl.NAME:
+        for source, where in {each.source: each.where for each in (*train.examples, *val.examples)[::-1]}.items():
+            verl.check_source(source, where)
 
     folder = files.locate(config.model.path)
     facts = files.read_facts(folder)
-    renderer, new_tokens = Renderer(facts.tokenizer, config.data), config.rollout.max_new_tokens
-
-    def longest(examples: list[Example], limits: dict[str, int | None]) -> int:
-        length, example = renderer.longest(examples)
-        for name, limit in limits.items():
-            if limit and length + new_tokens > limit:
-                raise InputError(
-                    f"{example.where}: {length} tokens of prompt and rollout.max_new_tokens={new_tokens} "
-                    f"do not fit in {name} of {limit}"
-                )
-        return length + new_tokens
-
-    context = {"the model's context": facts.context}
-    needed = longest(train, {**context, "trainer.micro_batch_tokens": config.trainer.micro_batch_tokens})
-    if val:
-        longest(val, context)
+    renderer, rollout = _renderer(config, folder, facts), config.rollout
     sampling = Sampling(
-        config.rollout.temperature, new_tokens, facts.vocabulary, facts.eos_ids, tuple(config.rollout.stop)
+        rollout.temperature,
+        rollout.max_new_tokens,
+        facts.vocabulary,
+        facts.eos_ids,
+        tuple(rollout.stop),
+        facts.placeholder_ids,
     )
-    micro_batch_tokens = config.trainer.micro_batch_tokens or max(needed, _DEFAULT_MICRO_BATCH_TOKENS)
-    return Inputs(train, val, folder, facts, renderer, sampling, micro_batch_tokens)
+    val_sampling = replace(
+        sampling,
+        temperature=config.val.temperature,
+        max_new_tokens=config.val.max_new_tokens or rollout.max_new_tokens,
+        top_p=config.val.top_p,
+        top_k=config.val.top_k,
+    )
+    kept, longest = [], 0
+    for examples, each in ((train.examples, sampling), (val.examples, val_sampling)):
+        if examples:
+            limit = _limit(config, facts, each.max_new_tokens, trained=each is sampling)
+            examples, length, _ = fit(examples, renderer, limit, config.data.overlong)
+            longest = max(longest, length + each.max_new_tokens)
+        kept.append(examples)
+    if config.data.drop_last and len(kept[0]) < rollout.prompts:
+        raise InputError(f"data.drop_last leaves nothing: {len(kept[0])} prompts are fewer than rollout.prompts")
+    data_files = {"data.train": train.files, "data.val": val.files}
+    return Inputs(config, kept[0], kept[1], data_files, folder, facts, renderer, sampling, val_sampling, longest)
+
+
+def _renderer(config: Config, folder: Path, facts: files.ModelFacts) -> Renderer:
+    if not facts.vision:
+        return Renderer(facts.tokenizer, config.data)
+    from shardwise.model.vision import Vision
+
+    vision = Vision(folder, config.model.image_options)
+    facts.tokenizer.chat_template = vision.processor.chat_template or facts.tokenizer.chat_template
+    return Renderer(facts.tokenizer, config.data, vision.expand)
+
+
+def _limit(config: Config, facts: files.ModelFacts, new_tokens: int, *, trained: bool) -> Limit:
+    wholes = {
+        "the model's context": facts.context,
+        "trainer.micro_batch_tokens": config.trainer.micro_batch_tokens if trained else None,
+    }
+    limits = [Limit(config.data.max_prompt_tokens or _NO_LIMIT, "data.max_prompt_tokens")]
+    for name, tokens in wholes.items():
+        if tokens and tokens <= new_tokens:
+            raise InputError(f"{new_tokens} new tokens leave no room for a prompt in {name} of {tokens}")
+        limits += [Limit(tokens - new_tokens, f"{name} of {tokens}, less {new_tokens} new tokens,")] if tokens else []
+    return min(limits)

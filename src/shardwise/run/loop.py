@@ -1,6 +1,5 @@
 """The training loop."""
 
-from shardwise.run.experience import with_advantages
 from shardwise.run.phases import Run
 
 
@@ -11,13 +10,12 @@ def train(run: Run) -> None:
     for step in range(done + 1, run.steps + 1):
         with run.step(step):
             with run.phase("generate"):
-                groups = run.sample(step, version=step - 1)
-            with run.phase("score"):
-                groups = run.score(groups)
-            run.record(step, groups)
+                batch = run.sample(step)  # each group is scored as it ends
+            run.record(step, batch)
+            samples = run.with_advantages(batch)
             with run.uninterrupted():  # once the weights start to change, the step is finished
                 with run.phase("train"):
-                    run.update(step, with_advantages(groups))
+                    run.update(step, batch, samples)
                 with run.phase("sync"):
                     run.sync(version=step)
             run.validate_if_due(step)

@@ -5,7 +5,7 @@ The schema, not YAML's guess, decides what a value is: `lr: 1e-6` is a number, a
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import yaml
 from msgspec import inspect as types
 
 from shardwise.errors import InputError, listed
-from shardwise.run import checks, schema
+from shardwise.run import checks, paths, schema
 from shardwise.run.config import Config
 from shardwise.sizes import parse_budget
 from shardwise.text import read_text
@@ -23,8 +23,18 @@ from shardwise.text import read_text
 MAX_CONFIG_BYTES = 1 << 20
 _MOST_NODES = 10_000  # with aliases written out
 _NULL, _STRING = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
-_ARGUMENTS = "the command line"
+_LIST, _MAP = "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"
+_ARGUMENTS, _MAPPING = "the command line", "the config"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class _Loader(yaml.SafeLoader):
+    """Also reads `1e-6` as a number where no schema says so, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 class _Given(NamedTuple):
@@ -35,26 +45,71 @@ class _Given(NamedTuple):
 
 def parse(arguments: Sequence[str]) -> Config:
     """`[CONFIG.yaml] [key=value ...]`; an argument overrides the file."""
-    files = [each for each in arguments if "=" not in each or os.path.isfile(each)]  # noqa: PTH113
+    config = build(read_arguments(arguments))
+    checks.check_surroundings(config)
+    return config
+
+
+def parse_given(given: Mapping[str, Any] | str | os.PathLike[str], passed_reward: str | None) -> Config:
+    values = read_mapping(given) if isinstance(given, Mapping) else _read_file(Path(given).expanduser())
+    config = build(paths.resolve(values, Path()) | ({"reward": passed_reward} if passed_reward else {}))
+    checks.check_surroundings(config, passed_reward)
+    return config
+
+
+def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """Checked values by dotted key, with absolute paths."""
+    files = [each for each in arguments if "=" not in each or os.path.isfile(each)]
     if len(files) > 1 or (files and files[0] != arguments[0]):
-        raise InputError(f"{files[-1]!r} is not of the form key=value, and only the first argument may be a file")
-    values: dict[str, Any] = {}
-    if files:
-        path = Path(files[0]).expanduser()
-        _assign(values, _from_file(path), once=True)
-        values = checks.resolve_paths(values, path.parent)
+        raise InputError(
+            f"{files[-1]!r} is not of the form key=value, and only the first argument may be a file; "
+            "put quotation marks around a glob or a list"
+        )
+    values = _read_file(Path(files[0]).expanduser()) if files else {}
     overrides: dict[str, Any] = {}
     for argument in arguments[len(files) :]:
         _assign(overrides, _from_argument(argument), once=False)
-    for name, value in checks.resolve_paths(overrides, Path()).items():
-        values[name] = {**values.get(name, {}), **value} if isinstance(value, dict) else value
-    if missing := [
-        key.name for key in schema.keys().values() if key.default is msgspec.NODEFAULT and key.name not in values
-    ]:
+    for name, value in paths.resolve(overrides, Path()).items():
+        values[name] = _merged(values.get(name), value)
+    return values
+
+
+def read_mapping(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values by dotted key."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, os.PathLike) or hasattr(value, "item"):  # such as NumPy's numbers
+            return os.fspath(value) if isinstance(value, os.PathLike) else value.item()
+        raise InputError(f"a config holds numbers, text, lists and mappings, not {value!r:.60}")
+
+    text = yaml.safe_dump(msgspec.to_builtins(given, enc_hook=plain), sort_keys=False)
+    root, values = _compose(text, _MAPPING), dict[str, Any]()
+    _assign(values, _leaves("", root, _MAPPING, lambda _: _MAPPING) if root else iter(()), once=True)
+    return values
+
+
+def build(values: dict[str, Any]) -> Config:
+    required = [key.name for key in schema.keys().values() if key.default is msgspec.NODEFAULT]
+    if missing := [name for name in required if name not in values]:
         raise InputError(f"{listed(missing)} must be set")
     config = msgspec.convert(schema.nest(values), Config)
-    checks.check(config)
+    checks.check_settings(config)
     return config
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    _assign(values, _from_file(path), once=True)
+    return paths.resolve(values, path.parent)
+
+
+def _merged(before: Any, value: Any) -> Any:
+    """Mappings merge, at every depth."""
+    if not (isinstance(before, dict) and isinstance(value, dict)):
+        return value
+    return {**before, **{key: _merged(before.get(key), each) for key, each in value.items()}}
 
 
 def _from_file(path: Path) -> Iterator[_Given]:
@@ -66,9 +121,13 @@ def _from_file(path: Path) -> Iterator[_Given]:
 def _from_argument(argument: str) -> Iterator[_Given]:
     name, _, text = argument.removeprefix("--").partition("=")
     key = schema.keys().get(name)
-    wants_text = key and isinstance(key.type, types.StrType | types.ListType) and text not in ("null", "")
-    if key and wants_text and not (isinstance(key.type, types.ListType) and text.startswith("[")):
-        node: yaml.Node | None = yaml.ScalarNode(_STRING, text)
+    kind = key.type if key and text not in ("null", "") else None
+    if isinstance(kind, types.ListType | types.TupleType) and not text.startswith("["):
+        whole = name == "rollout.stop" or os.path.exists(text)  # there, a comma is a comma
+        items = [text] if whole else [item.strip() for item in text.split(",")]
+        node: yaml.Node | None = yaml.SequenceNode(_LIST, [yaml.ScalarNode(_STRING, item) for item in items])
+    elif isinstance(kind, types.StrType):
+        node = yaml.ScalarNode(_STRING, text)
     else:
         node = _compose(text, f"the argument {name}")
     yield from _leaves(name, node or yaml.ScalarNode(_NULL, ""), _ARGUMENTS, lambda _: _ARGUMENTS)
@@ -76,7 +135,7 @@ def _from_argument(argument: str) -> Iterator[_Given]:
 
 def _compose(text: str, where: str) -> yaml.Node | None:
     try:
-        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        root: yaml.Node | None = yaml.compose(text, _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or error
@@ -127,7 +186,8 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
         key = known.get(name)
         if key is None:  # one entry of a free mapping
             owner = next(each for each in known if name.startswith(f"{each}."))
-            node = yaml.MappingNode("tag:yaml.org,2002:map", [(yaml.ScalarNode(_STRING, name[len(owner) + 1 :]), node)])
+            for part in name[len(owner) + 1 :].split(".")[::-1]:
+                node = yaml.MappingNode(_MAP, [(yaml.ScalarNode(_STRING, part), node)])
             key = known[owner]
         elif once and name in values:
             raise InputError(f"{where}: {name} is set twice")
@@ -135,14 +195,14 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
             value = msgspec.convert(_read(key.type, node, key.optional), key.annotation)
             if key.is_size:
                 parse_budget(value)
-        except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError):
+        except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError, RecursionError):
             raise InputError(f"{where}: {key.name} must be {key.expects}, not {_shown(node)}") from None
-        values[key.name] = {**values.get(key.name, {}), **value} if isinstance(value, dict) else value
+        values[key.name] = _merged(values.get(key.name), value)
 
 
 def _read(kind: types.Type, node: yaml.Node, optional: bool = False) -> Any:
     if isinstance(kind, types.DictType):
-        return {} if node.tag == _NULL else msgspec.to_builtins(yaml.SafeLoader("").construct_document(node))
+        return {} if node.tag == _NULL else msgspec.to_builtins(_Loader("").construct_document(node))
     if isinstance(kind, types.ListType | types.TupleType):
         items = node.value if isinstance(node, yaml.SequenceNode) else [] if node.tag == _NULL else [node]
         return [

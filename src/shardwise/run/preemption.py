@@ -19,8 +19,8 @@ class Preemption:
         self._deferred = False
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = PREEMPTION_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    def listening(self, wanted: bool = True) -> Iterator[None]:
+        numbers = PREEMPTION_SIGNALS if wanted and threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield

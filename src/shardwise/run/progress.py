@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-_PHASES = ("generate", "score", "train", "sync", "validate", "save")
+PHASES = ("generate", "score", "train", "sync", "validate", "save")
 
 
 class Display:
@@ -18,13 +18,14 @@ class Display:
         self._bar = Progress(
             *columns,
             TimeRemainingColumn(),
+            TextColumn("left  {task.fields[note]}"),
             console=self._console,
             transient=True,
             redirect_stdout=False,
             speed_estimate_period=3600,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("starting", total=steps)
+        self._task = self._bar.add_task("starting", total=steps, note="")
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -35,15 +36,15 @@ class Display:
             yield
 
     def begin_after(self, step: int) -> None:
-        self._bar.reset(self._task, completed=step)
+        self._bar.reset(self._task, completed=step, note="")
 
     def phase(self, name: str) -> None:
         self._bar.update(self._task, description=name)
 
     def step(self, line: Mapping[str, Any]) -> None:
-        phases = ", ".join(f"{name} {line[f'time/{name}']:.2f}" for name in _PHASES if f"time/{name}" in line)
+        phases = ", ".join(f"{name} {line[f'time/{name}']:.2f}" for name in PHASES if f"time/{name}" in line)
         self._console.print(
             f"step {line['step']:>{len(str(self._steps))}}/{self._steps}  reward {line['reward/mean']:.3f}  "
             f"length {line['length/mean']:.1f}  grad norm {line['grad_norm']:.3g}  {line['time/step']:.1f} s ({phases})"
         )
-        self._bar.update(self._task, completed=line["step"])
+        self._bar.update(self._task, completed=line["step"], note=f"reward {line['reward/mean']:.3f}")

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
+import yaml
 from msgspec import inspect as types
 
 from shardwise.run.config import Config
@@ -42,9 +43,13 @@ class Key(NamedTuple):
             return " or ".join(map(str, kind.values))
         if isinstance(kind, types.IntType | types.FloatType):
             noun = "a whole number" if isinstance(kind, types.IntType) else "a number"
+            if kind.ge is not None and kind.ge < 0:
+                return noun
             bounds = f"above {kind.gt:g}" if kind.gt is not None else f"from {kind.ge:g}"
             return f"{noun} {bounds}" + (" to 1" if kind.le == 1 else "")
-        nouns = {types.BoolType: "true or false", types.ListType: "a list of strings", types.DictType: "a mapping"}
+        if isinstance(kind, types.ListType) and isinstance(kind.item_type, types.LiteralType):
+            return f"a list of {' and '.join(map(str, kind.item_type.values))}"
+        nouns = {types.BoolType: "true or false", types.ListType: "text, or a list of it", types.DictType: "a mapping"}
         nouns[types.TupleType] = "two numbers from 0 to below 1"
         return "a size, such as 256MiB" if self.is_size else nouns.get(type(kind), "text")
 
@@ -73,6 +78,10 @@ def nest(values: dict[str, Any]) -> dict[str, Any]:
             branch = branch.setdefault(section, {})
         branch[leaf] = value
     return tree
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    return yaml.safe_dump(nest(msgspec.to_builtins(values)), sort_keys=False, allow_unicode=True)
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[Key]:

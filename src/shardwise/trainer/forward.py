@@ -1,49 +1,133 @@
 """From a micro-batch of samples to the log-probabilities of their responses."""
 
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from shardwise.adapters.module import reshard
 from shardwise.data.batching import MicroBatch
+from shardwise.data.packing import Line, pack
+from shardwise.data.rollout import Sampling
+from shardwise.errors import InputError
+from shardwise.model import packed
+from shardwise.model.attention import RowAttention
+from shardwise.model.vision import Vision
 from shardwise.rl.distribution import log_distribution
+
+LOGITS_AT_ONCE = 512  # tokens
+
+log = logging.getLogger(__name__)
 
 
 class Batch(NamedTuple):
-    """Rows are padded on the right, which a causal model never looks at. The other tensors are per trained token."""
+    """On the device. All but `inputs` has an entry for each trained token."""
 
-    input_ids: torch.Tensor
-    positions: torch.Tensor  # in the flattened rows, of the token before each
-    targets: torch.Tensor
-    advantages: torch.Tensor
-    rollout_logprobs: torch.Tensor
-
-
-def collate(samples: MicroBatch) -> Batch:
-    """On the host. With no samples it is one token and nothing to train, so the rank still joins the collectives."""
-    width = max((len(sample.rollout) for sample in samples), default=1)
-    input_ids = torch.zeros(max(1, len(samples)), width, dtype=torch.int64)
-    positions, advantages, logprobs = [], [], []
-    for row, sample in enumerate(samples):
-        rollout = sample.rollout
-        input_ids[row, : len(rollout)] = torch.tensor(rollout.prompt + rollout.response)
-        trained = [index for index, counts in enumerate(rollout.loss_mask) if counts]
-        positions += [row * width + len(rollout.prompt) - 1 + index for index in trained]
-        advantages += [sample.advantage] * len(trained)
-        logprobs += [rollout.logprobs[index] for index in trained]
-    where = torch.tensor(positions, dtype=torch.int64)
-    return Batch(input_ids, where, input_ids.view(-1)[where + 1], torch.tensor(advantages), torch.tensor(logprobs))
+    inputs: dict[str, Any]
+    positions: Tensor  # among the flattened inputs, of the token before it
+    targets: Tensor
+    sample: Tensor
+    advantages: Tensor
+    weights: Tensor
+    rollout_logprobs: Tensor
 
 
-def to_device(batch: Batch, on: torch.device) -> Batch:
-    """The only way that samples reach the device, one micro-batch at a time."""
-    return Batch(*(tensor.to(on, non_blocking=True) for tensor in batch))
+class Forward:
+    def __init__(self, model: Any, on: torch.device, dtype: torch.dtype, vision: Vision, *, packing: bool) -> None:
+        """It runs the model, which must have its weights, on every rank."""
+        self._model, self._on, self._vision = model, on, vision
+        self._after_head = _learn_what_follows_the_head(model, on)
+        self.obstacle = packed.switch_on(model, on, dtype) if packing else "model.packing is off"
+
+    def collate(self, samples: MicroBatch, images: Mapping[str, bytes]) -> Batch:
+        """With no samples it is one token and nothing to train, so the rank still joins the collectives."""
+        lines = [Line.of(sample.rollout) for sample in samples] or [Line((), (0,), 1)]
+        inputs: dict[str, Any]
+        if self.obstacle is None:
+            row = pack(lines)
+            inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
+            inputs, paths = inputs | packed.attending(RowAttention(row, self._on)), row.paths
+        elif images:
+            raise InputError(f"images need packed sequences, which this model cannot take: {self.obstacle}")
+        else:  # padded on the right, where a causal model never looks
+            width = max(len(line.tokens) for line in lines)
+            rows = torch.tensor([line.tokens + (0,) * (width - len(line.tokens)) for line in lines])
+            inputs = {"input_ids": rows.to(self._on, non_blocking=True), "use_cache": False}
+            paths = list(np.arange(rows.numel()).reshape(rows.shape))
+        whole: list[list[int]] = [[], [], []]
+        real: list[list[float]] = [[], [], []]
+        for index, ((rollout, advantage, weight), path) in enumerate(
+            zip(((each.rollout, each.advantage, each.weight) for each in samples), paths, strict=False)
+        ):
+            trained = np.flatnonzero(rollout.loss_mask)
+            whole[0] += path[len(rollout.prompt) - 1 + trained].tolist()
+            whole[1] += [rollout.response[at] for at in trained]
+            whole[2] += [index] * len(trained)
+            real[0] += [advantage] * len(trained)
+            real[1] += [weight] * len(trained)
+            real[2] += [rollout.logprobs[at] for at in trained]
+        columns = (*torch.tensor(whole, dtype=torch.int64).to(self._on), *torch.tensor(real).to(self._on))
+        return Batch(inputs, *columns)
+
+    def __call__(self, batch: Batch, sampling: Sampling, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
+        """Each trained token's log-probability, and the entropy at its place."""
+        model, head = self._model, self._model.get_output_embeddings()
+        score = partial(_score, sampling, train_entropy)
+        if (after_head := self._after_head) is None:
+            with packed.logits_only_at(model, batch.positions):
+                return score(model(**batch.inputs).logits[0], batch.targets)
+
+        hidden: list[Tensor] = []
+
+        def withhold(_: object, inputs: tuple[Tensor]) -> Tensor:
+            hidden.append(inputs[0].flatten(0, 1)[batch.positions])
+            return inputs[0].detach()[:, :0]
+
+        def of_chunk(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return score(after_head(head.forward(states)), targets)
+
+        def in_chunks(*_: object) -> tuple[Tensor, Tensor]:
+            """The last chunk's backward pass comes first, so only the others must be computed again."""
+            *first, last = zip(hidden[0].split(LOGITS_AT_ONCE), batch.targets.split(LOGITS_AT_ONCE), strict=True)
+            parts = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in first]
+            logprobs, entropies = zip(*parts, of_chunk(*last), strict=True)
+            return torch.cat(logprobs), torch.cat(entropies)
+
+        # Ahead of FSDP2's own hook, so the head is still gathered, and these are the outputs that it watches.
+        with head.register_forward_pre_hook(withhold), model.register_forward_hook(in_chunks, prepend=True):
+            return model(**batch.inputs)  # type: ignore[no-any-return]
 
 
-def token_logprobs(model: Any, batch: Batch, temperature: float, vocabulary: int) -> torch.Tensor:
-    # Cutting the head's input, and not calling the head ourselves, keeps whatever the model does to its logits.
-    def only_trained(head: object, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        return inputs[0].flatten(0, 1)[batch.positions].unsqueeze(0)
+def _score(sampling: Sampling, train_entropy: bool, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    distribution = log_distribution(logits, sampling.temperature, sampling.vocabulary, sampling.banned)
+    with torch.set_grad_enabled(train_entropy and torch.is_grad_enabled()):
+        entropy = -torch.linalg.vecdot(distribution.exp(), distribution)
+    return distribution.gather(1, targets[:, None])[:, 0], entropy
 
-    with model.get_output_embeddings().register_forward_pre_hook(only_trained):
-        logits = model(input_ids=batch.input_ids, use_cache=False).logits[0]
-    return log_distribution(logits, temperature, vocabulary).gather(1, batch.targets.unsqueeze(1)).squeeze(1)
+
+@torch.no_grad()
+def _learn_what_follows_the_head(model: Any, on: torch.device) -> Callable[[Tensor], Tensor] | None:
+    """Models scale or cap their logits in their own ways. Known values are put through, to see how this one does."""
+    known = torch.tensor([2.0**-12, 2.0**20, 1.0, -3.0, 17.0], device=on)
+
+    def substitute(module: object, inputs: object, output: Tensor) -> Tensor:
+        return known.repeat(-(-output.shape[-1] // len(known)))[: output.shape[-1]].expand(output.shape).clone()
+
+    with model.get_output_embeddings().register_forward_hook(substitute):
+        logits = model(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=on), use_cache=False).logits[0, 0].float()
+    reshard(model)
+    scale, cap = float(logits[0] / known[0]), float(logits[1])
+    capped = cap < 0.5 * scale * float(known[1])
+
+    def after_head(raw: Tensor) -> Tensor:
+        return (raw * (scale / cap)).tanh() * cap if capped else raw if scale == 1 else raw * scale
+
+    if torch.allclose(after_head(substitute(None, None, logits)), logits, rtol=1e-5, atol=0):
+        return after_head
+    log.warning("this model changes its logits in a way of its own, so a micro-batch's are computed all at once")
+    return None

@@ -2,21 +2,23 @@
 
 import msgspec
 
+from shardwise.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.settings import AlgorithmSettings
 from shardwise.trainer.settings import OptimSettings, TrainerSettings
 
 
 class TrainerSetup(msgspec.Struct, frozen=True):
-    model_folder: str
-    dtype: str
+    model: ModelSettings  # its path is a folder
     trainer: TrainerSettings
     optim: OptimSettings
     algorithm: AlgorithmSettings
+    lora: LoraSettings
     offload_folder: str
     budget: int
-    rank: int
-    device: int
-    timeout: float
+    seed: int = 0
+    rank: int = 0
+    device: int = 0
+    timeout: float = 60.0
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise import device, disk
 from shardwise.adapters.module import materialise
+from shardwise.model.build import blocks
 from shardwise.trainer.settings import Tier
 
 
@@ -27,6 +28,7 @@ def shard(model: Any, mesh: DeviceMesh, compute: torch.dtype, tier: Tier, folder
     for block in blocks(model):
         fully_shard(block, **options)
     fully_shard(model, **options)  # the root has the embedding and the head, so a tie stays in one group
+    model.set_reduce_scatter_unused_params(True)  # a vision tower is in the root, and only some ranks may have images
     for module in model.modules():
         if isinstance(module, FSDPModule):  # the loss has the global denominator already
             module.set_gradient_divide_factor(1.0)
@@ -45,16 +47,6 @@ def checkpoint_activations(model: Any) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on."""
     for block in blocks(model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
-
-
-def blocks(model: Any) -> list[Any]:
-    """The layers: each is gathered for its forward pass and dropped after it."""
-    names = set(model._no_split_modules or ())
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)]
-    layers = [
-        layer for stack in stacks for layer in stack if any(kind.__name__ in names for kind in type(layer).__mro__)
-    ]
-    return layers or list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=()))
 
 
 def _release_pages(file: torch.Tensor, module: nn.Module, inputs: object, output: Any) -> None:

@@ -1,17 +1,19 @@
 """One trainer rank, as the driver sees it."""
 
+import logging
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+import msgspec
 import torch
 import torch.distributed as dist
 
-from shardwise import device, disk
-from shardwise.adapters.huggingface import compute_buffers
+from shardwise import device, disk, memory
 from shardwise.adapters.module import plain_names
+from shardwise.checkpoint import adapter
 from shardwise.checkpoint.background import PendingSave
-from shardwise.checkpoint.load import load
 from shardwise.checkpoint.restore import restore
 from shardwise.checkpoint.save import save
 from shardwise.data.batching import Update
@@ -23,34 +25,39 @@ from shardwise.sync.messages import SLOTS, Mode
 from shardwise.sync.publisher import Publisher
 from shardwise.trainer.learner import Learner
 from shardwise.trainer.messages import StepResult, TrainerSetup
+from shardwise.trainer.parking import Parking
+from shardwise.transport import address as addresses
 
-_LOOPBACK = "127.0.0.1"
+Part = Literal["optimizer", "params"]
+
+log = logging.getLogger(__name__)
 
 
 class TrainerWorker:
     def __init__(self, setup: TrainerSetup) -> None:
-        self._setup = setup
-        self._device = device.select(setup.device)
-        self._store = open_store(_LOOPBACK, 0, host=True, timeout=setup.timeout) if setup.rank == 0 else None
+        self._setup, self._device, self._ip = setup, device.select(setup.device), addresses.own_ip()
+        self._store = open_store(self._ip, 0, host=True, timeout=setup.timeout) if setup.rank == 0 else None
         self._learner: Learner | None = None
         self._publisher: Publisher | None = None
         self._staged_bytes = 0
         self._saving: PendingSave | None = None
+        tier = setup.trainer.offload.parked or ("disk" if self._device == device.HOST else "host")
+        self._parking = {part: Parking(tier, Path(setup.offload_folder)) for part in ("optimizer", "params")}
 
     @property
     def learner(self) -> Learner:
         assert self._learner
         return self._learner
 
-    def store_port(self) -> int:
+    def store_address(self) -> str:
         assert self._store
-        return self._store.port
+        return addresses.join(self._ip, self._store.port)
 
-    def build(self, store_port: int) -> None:
+    def build(self, store_address: str) -> None:
         setup = self._setup
         dist.init_process_group(
             device.collective_backend(self._device),
-            store=self._store or open_store(_LOOPBACK, store_port, host=False, timeout=setup.timeout),
+            store=self._store or open_store(*addresses.parse(store_address), host=False, timeout=setup.timeout),
             rank=setup.rank,
             world_size=setup.trainer.ranks,
             timeout=timedelta(seconds=setup.timeout),
@@ -58,18 +65,25 @@ class TrainerWorker:
         self._learner = Learner(setup)
 
     def load(self) -> None:
-        load(self.learner.model, self._setup.model_folder, budget=self._setup.budget)
+        self.learner.policy.load()
 
     def restore(self, path: str) -> dict[str, Any] | str:
         """The checkpoint's `extra`, or what is wrong with it: then another may be tried."""
         try:
-            extra = restore(path, **self._checkpoint_arguments())
+            return restore(path, **self._checkpoint_arguments())
         except CheckpointError as error:
             return str(error)
-        compute_buffers(self.learner.model)
-        return extra
 
-    def save(self, path: str, extra: dict[str, Any], background: bool) -> None:
+    def start(self) -> bool:
+        """Once it has weights. Returns whether it takes packed micro-batches."""
+        self.learner.policy.start()
+        if (obstacle := self.learner.policy.forward.obstacle) and self._setup.model.packing:
+            log.info("this model takes the plain path, with padded rows and no shared prompts: %s", obstacle)
+        return obstacle is None
+
+    def save(self, path: str, extra: dict[str, Any], background: bool, base: str) -> None:
+        if adapters := self.learner.policy.adapters:
+            extra[adapter.EXTRA_KEY] = {**msgspec.to_builtins(adapters.facts), "base": base}
         self._saving = save(path, extra=extra, background=background, **self._checkpoint_arguments())
 
     def finish_saving(self) -> None:
@@ -77,22 +91,31 @@ class TrainerWorker:
         if saving:
             saving.wait()
 
-    def publish(self, address: str, mode: Mode) -> str:
-        """Rank 0 is given port 0, and answers with the address for everyone else."""
-        dtype, parameters = self.learner.compute_dtype, dict(self.learner.model.named_parameters())
+    def publish(self, address: str | None, mode: Mode) -> str:
+        """Rank 0 is given no address, and answers with the one for everyone else."""
+        policy = self.learner.policy
+        dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
         staged = dict.fromkeys(plain_names(parameters).values(), dtype)  # buffers stay exact
-        self._publisher = Publisher(self.learner.model, address, mode=mode, dtype=staged, timeout=self._setup.timeout)
+        address = address or addresses.join(self._ip, 0)
+        self._publisher = Publisher(policy.trained, address, mode=mode, dtype=staged, timeout=self._setup.timeout)
         if mode == "staged":
-            self._staged_bytes = (
-                SLOTS[mode] * dtype.itemsize * sum(each.numel() for each in _shards(parameters.values()))
-            )
+            elements = sum(each.numel() for each in _shards(parameters.values()))
+            self._staged_bytes = SLOTS[mode] * dtype.itemsize * elements
         return self._publisher.address
 
-    def push(self, version: int) -> None:
+    def unpublish(self) -> None:
+        publisher, self._publisher = self._publisher, None
+        if publisher:
+            publisher.close()
+
+    def push(self, version: int) -> int:
+        """Returns by how much memory rose meanwhile."""
         assert self._publisher
-        self._publisher.push(version)
-        for shard in _shards(self.learner.parameters):
+        with memory.rise() as risen:
+            self._publisher.push(version)
+        for shard in _shards(self.learner.policy.parameters):
             disk.release(shard)
+        return risen()
 
     def step(self, updates: list[Update], sampling: Sampling, lr: float) -> StepResult:
         if self._saving and self._saving.done():
@@ -101,27 +124,45 @@ class TrainerWorker:
             self._publisher.reclaim()
         return self.learner.step(updates, sampling, lr)
 
+    def park(self, part: Part) -> None:
+        """What an offload keeps off the device anyway stays where it is."""
+        policy, offload = self.learner.policy, self._setup.trainer.offload
+        self.learner.optimizer.zero_grad()
+        if part == "optimizer":
+            tensors = self.learner.optimizer.moments(offloaded=False)
+        else:
+            models = ((policy.model, offload.params), (policy.reference, offload.reference))
+            tensors = _shards(p for model, tier in models if model and tier == "none" for p in model.parameters())
+        self._parking[part].park(tensors)
+        device.return_freed_memory()
+
+    def unpark(self, part: Part) -> None:
+        self._parking[part].unpark()
+
+    def sketch_gradient(self, update: Update, sampling: Sampling) -> list[float]:
+        return self.learner.sketch_gradient(update, sampling)
+
+    def sketch_weights(self) -> list[float]:
+        policy = self.learner.policy
+        return policy.totals([each.sum(dtype=torch.float64) for each in _shards(policy.parameters)]).tolist()
+
     def memory_holders(self) -> list[Holder]:
         if self._learner is None:
             return []
-        learner, offload = self._learner, self._setup.trainer.offload
-        masters, reference = (
-            _shards(learner.parameters),
-            _shards(learner.reference.parameters() if learner.reference else ()),
-        )
-        buffers = [buffer for each in learner.optimizer.buffers for buffer in each.values()]
+        policy, optimizer, offload = self._learner.policy, self._learner.optimizer, self._setup.trainer.offload
+        weights, trained = _shards(policy.model.parameters()), _shards(policy.parameters)
+        reference = _shards(policy.reference.parameters() if policy.reference else ())
+        buffers = [buffer for each in optimizer.buffers for buffer in each.values()]
 
         def holder(what: str, tier: str, tensors: Iterable[torch.Tensor], remedy: str) -> Holder:
             return Holder(what, self._device.type if tier == "none" else tier, sum(t.nbytes for t in tensors), remedy)
 
         gradient_tier = "none" if offload.params == "none" else "host"
         return [
-            holder("master weights", offload.params, masters, "trainer.offload.params, more trainer.ranks"),
-            holder("gradients, during a step", gradient_tier, masters, "more trainer.ranks"),
-            holder("moments", "none", learner.optimizer.moments(offloaded=False), "trainer.offload.optimizer"),
-            holder(
-                "offloaded moments", offload.optimizer, learner.optimizer.moments(offloaded=True), "more trainer.ranks"
-            ),
+            holder("master weights", offload.params, weights, "trainer.offload.params, more trainer.ranks"),
+            holder("gradients, during a step", gradient_tier, trained, "more trainer.ranks"),
+            holder("moments", "none", optimizer.moments(offloaded=False), "trainer.offload.optimizer"),
+            holder("offloaded moments", offload.optimizer, optimizer.moments(offloaded=True), "more trainer.ranks"),
             holder("reference model", offload.reference, reference, "trainer.offload.reference, algorithm.kl_coef=0"),
             holder("streaming buffers", "none", buffers, "trainer.offload.budget"),
             Holder("staged weights", "host", self._staged_bytes, "sync.mode=direct"),
@@ -135,7 +176,7 @@ class TrainerWorker:
     def _checkpoint_arguments(self) -> dict[str, Any]:
         learner, setup = self.learner, self._setup
         return {
-            "model": learner.model,
+            "model": learner.policy.trained,
             "optimizer": learner.optimizer,
             "budget": setup.budget,
             "timeout": setup.timeout,
@@ -144,4 +185,4 @@ class TrainerWorker:
 
 def _shards(parameters: Iterable[Any]) -> list[torch.Tensor]:
     """In the middle of a forward pass FSDP2 has put whole tensors in place of some."""
-    return [getattr(parameter, "_local_tensor", parameter) for parameter in parameters]
+    return [getattr(parameter, "_local_tensor", parameter).detach() for parameter in parameters]

@@ -12,6 +12,7 @@ import psutil
 from shardwise.errors import InputError
 
 SECRET_VARIABLE = "SHARDWISE_SECRET"
+IP_VARIABLE = "SHARDWISE_HOST_IP"  # set for its workers by a launcher that spans hosts
 _SHORTEST_SECRET = 16
 
 
@@ -39,6 +40,10 @@ def kernel_id() -> str:
 def host_id() -> str:
     """Processes share a host if they can reach each other's Unix sockets: one kernel, one network namespace."""
     return f"{kernel_id()}/{Path('/proc/self/ns/net').stat().st_ino}"
+
+
+def own_ip() -> str:
+    return os.environ.get(IP_VARIABLE, "127.0.0.1")
 
 
 def parse(address: str) -> tuple[str, int]:

@@ -1,23 +1,29 @@
 """Workers as child processes on this host."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
+
+import psutil
 
 from shardwise.errors import RunError
+from shardwise.run.launch import serve
 from shardwise.run.launch.messages import MAX_CALL_BYTES, PREEMPTION_SIGNALS
 from shardwise.run.launch.workers import Spec
 from shardwise.wire import Channel
 
-_STANDARD_ERROR = 2
+_STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
 _EXIT_SECONDS = 5.0
 _DEFAULTS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
@@ -25,34 +31,73 @@ _DEFAULTS = {
 
 class LocalProcess:
     def __init__(self, spec: Spec) -> None:
-        ours, theirs = socket.socketpair()
         python = spec.python or sys.executable
-        # The child inherits the block, so a signal that comes before its handlers exist waits for them.
-        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
-        try:
+        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+        threads = {"OMP_NUM_THREADS": str(max(1, cores // spec.sharing))}
+        with self._starting(spec, python) as descriptor:
             self._child = subprocess.Popen(
-                [python, "-P", "-m", "shardwise.run.launch.serve", str(theirs.fileno()), spec.name, spec.entry],
-                env={**_DEFAULTS, **spec.environment, **os.environ},
+                [python, "-P", "-m", serve.__name__, str(descriptor), spec.name, spec.entry],
+                env={**_DEFAULTS, **threads, **spec.environment, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[descriptor],
                 start_new_session=True,  # Ctrl-C reaches the driver alone
             )
-        except OSError as error:
-            ours.close()
-            raise RunError(f"cannot start {spec.name} with {python}: {error.strerror}") from None
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
-            theirs.close()
-        self.channel = Channel(ours, spec.name, MAX_CALL_BYTES)
+        self.pid = self._child.pid
 
     def ending(self) -> str | None:
-        code = self._child.poll()
+        code = self._poll()
         if code is None:
             return None
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(self._child.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._reap()
+
+    def _poll(self) -> int | None:
+        return self._child.poll()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_SECONDS)
+
+    @contextlib.contextmanager
+    def _starting(self, spec: Spec, program: str) -> Iterator[int]:
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours, spec.name, MAX_CALL_BYTES)
+        # The child inherits the block, so a signal that comes before its handlers exist waits for them.
+        unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
+        try:
+            yield theirs.fileno()
+        except OSError as error:
+            ours.close()
+            raise RunError(f"cannot start {spec.name} with {program}: {error.strerror}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+            theirs.close()
+
+
+class ForkedProcess(LocalProcess):
+    """A copy of the driver, for a reward function that exists only in its memory."""
+
+    def __init__(self, spec: Spec) -> None:
+        with self._starting(spec, "fork") as descriptor:
+            self._copy = multiprocessing.get_context("fork").Process(target=self._serve, args=(descriptor, spec))
+            self._copy.start()
+        self.pid = self._copy.pid or 0
+
+    def _serve(self, descriptor: int, spec: Spec) -> None:
+        os.setsid()
+        os.dup2(_STANDARD_ERROR, _STANDARD_OUTPUT)
+        sys.stdout = sys.stderr = os.fdopen(_STANDARD_ERROR, "w", 1, closefd=False)  # a notebook's belong to its kernel
+        self.channel.socket.close()
+        serve.main(str(descriptor), spec.name, spec.entry)
+
+    def _poll(self) -> int | None:
+        return self._copy.exitcode
+
+    def _reap(self) -> None:
+        self._copy.kill()  # it may not have its own group yet
+        self._copy.join(_EXIT_SECONDS)

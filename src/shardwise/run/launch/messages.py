@@ -10,6 +10,7 @@ from shardwise.wire import Message, Refusal
 MAX_CALL_BYTES = 2**31
 PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 CONSTRUCT, SNAPSHOT = "__init__", "memory_snapshot"
+BEAT_SECONDS = 0.5
 
 
 class Call(Message, frozen=True):
@@ -17,7 +18,29 @@ class Call(Message, frozen=True):
     arguments: list[msgspec.Raw]
 
 
+class Item(Message, frozen=True):
+    """From a method that yields, ahead of its answer."""
+
+    value: msgspec.Raw
+
+
 class Answer(Message, frozen=True):
     result: msgspec.Raw
     failure: Refusal | None
     peak: Peak  # during the call
+
+
+class Beat(Message, frozen=True):
+    """Tells a worker that is busy from one that is stopped or cut off."""
+
+
+class Notice(Message, frozen=True):
+    level: int
+    text: str
+
+
+class Signalled(Message, frozen=True):
+    number: int
+
+
+FromWorker = Item | Answer | Beat | Notice | Signalled

@@ -1,36 +1,61 @@
-"""Which accelerator, and how many threads, each worker gets."""
+"""Which host and which accelerators each worker gets."""
 
 import logging
-import os
 from typing import NamedTuple
-
-import psutil
 
 from shardwise.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
+class Seat(NamedTuple):
+    host: int
+    devices: list[int]  # counted among those that the run has on that host
+
+
 class Placement(NamedTuple):
-    trainer: list[int]
-    generator: list[int]
+    trainer: list[Seat]
+    generator: list[Seat]
+    colocated: bool
+
+    @property
+    def devices_by_host(self) -> list[int]:
+        counts: dict[int, int] = {}
+        for seat in (*self.trainer, *self.generator):
+            counts[seat.host] = max(counts.get(seat.host, 0), seat.devices[-1] + 1)
+        return list(counts.values())
+
+    def sharing(self, host: int, side: list[Seat], *, at_once: bool) -> int:
+        """How many processes use that host's cores while `side` works. Unless both work at once, it has them all."""
+        seats = [*self.trainer, *self.generator] if at_once else side
+        return sum(len(seat.devices) for seat in seats if seat.host == host)
 
 
-def place(ranks: int, replicas: int, accelerators: int, colocate: bool | None) -> Placement:
+def place(ranks: int, replicas: int, tp: int, hosts: int, accelerators: int, colocate: bool | None) -> Placement:
+    """`accelerators` is what each host has. With none, the workers are spread evenly over the hosts."""
+    if accelerators and tp > accelerators:
+        raise InputError(f"generator.tp={tp} needs that many accelerators on one host, but there are {accelerators}")
+
+    def seats(colocated: bool, per_host: int) -> Placement:
+        trainer = [Seat(rank // per_host, [rank % per_host]) for rank in range(ranks)]
+        generator, at = [], 0 if colocated else ranks
+        for _ in range(replicas):
+            if at % per_host + tp > per_host:  # a replica never spans hosts
+                at += per_host - at % per_host
+            generator.append(Seat(at // per_host, [at % per_host + rank for rank in range(tp)]))
+            at += tp
+        return Placement(trainer, generator, colocated)
+
+    def fits(placement: Placement) -> bool:
+        return len(placement.devices_by_host) <= hosts
+
     if not accelerators:
-        return Placement([0] * ranks, [0] * replicas)
-    if colocate is None and (colocate := ranks + replicas > accelerators):
-        log.info("trainer and generator share accelerators, as there are only %d", accelerators)
-    needed = max(ranks, replicas) if colocate else ranks + replicas
-    if needed > accelerators:
+        return next(filter(fits, (seats(bool(colocate), count) for count in range(tp, ranks + replicas * tp + 1))))
+    if colocate is None and (colocate := not fits(seats(False, accelerators))):
+        log.info("trainer and generator take turns on the accelerators, as there are only %d", hosts * accelerators)
+    if not fits(placement := seats(bool(colocate), accelerators)):
         raise InputError(
-            f"trainer.ranks and generator.replicas need {needed} accelerators, but there are {accelerators}"
+            f"trainer.ranks, generator.replicas and generator.tp need {sum(placement.devices_by_host)} accelerators, "
+            f"but there are {hosts * accelerators}"
         )
-    first = 0 if colocate else ranks
-    return Placement(list(range(ranks)), list(range(first, first + replicas)))
-
-
-def threads_for(processes: int) -> dict[str, str]:
-    """Trainer and generator take turns, so each side may use every core."""
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-    return {"OMP_NUM_THREADS": str(max(1, cores // processes))}
+    return placement

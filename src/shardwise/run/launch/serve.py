@@ -9,40 +9,47 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, get_type_hints
 
 import msgspec
 
 from shardwise import memory
 from shardwise.errors import RunError, ShardwiseError
-from shardwise.run.launch.messages import CONSTRUCT, MAX_CALL_BYTES, PREEMPTION_SIGNALS, SNAPSHOT, Answer, Call
-from shardwise.wire import Channel, Refusal
+from shardwise.run.launch import messages as m
+from shardwise.wire import Channel, Message, Refusal
 
 _PR_SET_PDEATHSIG = 1
 
+Send = Callable[[Message], None]
+
 
 class Host:
-    def __init__(self, name: str, entry: str) -> None:
-        self._name, self._entry = name, entry
+    def __init__(self, name: str, entry: str, send: Send) -> None:
+        self._name, self._entry, self._send = name, entry, send
         self._worker: Any = None
         self._highest = memory.Peak()
 
-    def answer(self, call: Call) -> Answer:
+    def answer(self, call: m.Call) -> None:
         result, failure = None, None
         try:
-            result = self._run(call)
+            if isinstance(result := self._run(call), Iterator):
+                items, result = result, None
+                for item in items:
+                    self._send(m.Item(_encoded(item)))
         except Exception as error:
             failure = Refusal.of(self._explain(error))
-        return Answer(msgspec.Raw(msgspec.msgpack.encode(result)), failure, self._take_peak())
+        self._send(m.Answer(_encoded(result), failure, self._take_peak()))
 
-    def _run(self, call: Call) -> object:
-        if call.method == SNAPSHOT:
+    def _run(self, call: m.Call) -> object:
+        if call.method == m.SNAPSHOT:
             return self._snapshot()
         kind = pkgutil.resolve_name(self._entry)
         types = get_type_hints(getattr(kind, call.method)).values()
         arguments = [msgspec.msgpack.decode(raw, type=each) for raw, each in zip(call.arguments, types, strict=False)]
-        if call.method != CONSTRUCT:
+        if call.method != m.CONSTRUCT:
             return getattr(self._worker, call.method)(*arguments)
         self._worker = kind(*arguments)
         return None
@@ -57,7 +64,7 @@ class Host:
 
     def _take_peak(self) -> memory.Peak:
         peak = memory.take_peak()
-        self._highest = memory.Peak(*map(max, self._highest, peak))
+        self._highest = self._highest.higher(peak)
         return peak
 
     def _snapshot(self) -> str:
@@ -68,30 +75,62 @@ class Host:
         )
 
 
+class _ToDriver(logging.Handler):
+    def __init__(self, send: Send) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(m.Notice(record.levelno, record.getMessage()))
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(value))
+
+
 def main(descriptor: str, name: str, entry: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # also if a stuck call holds the interpreter
-    driver = os.getppid()
-    for number in PREEMPTION_SIGNALS:  # the driver decides when to stop, because a checkpoint needs every rank
-        signal.signal(number, lambda number, _: os.kill(driver, number))
-        signal.siginterrupt(number, False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, PREEMPTION_SIGNALS)
-    logging.basicConfig(format=f"{name}: %(message)s")
-
     os.set_inheritable(int(descriptor), False)
-    channel = Channel(socket.socket(fileno=int(descriptor)), "the driver", MAX_CALL_BYTES)
-    calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+    channel, sending = Channel(socket.socket(fileno=int(descriptor)), "the driver", m.MAX_CALL_BYTES), threading.Lock()
+    calls: queue.SimpleQueue[m.Call] = queue.SimpleQueue()
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    def send(message: Message) -> None:
+        with sending:
+            channel.send(message)
 
     def listen() -> None:
-        try:
-            while True:
-                calls.put(channel.receive(Call))
-        finally:
-            os.killpg(0, signal.SIGKILL)  # the driver is gone: end, with whatever a reward function started
+        while True:
+            calls.put(channel.receive(m.Call))
 
-    threading.Thread(target=listen, daemon=True).start()
-    host = Host(name, entry)
+    def beat() -> None:
+        while True:
+            send(m.Beat())
+            time.sleep(m.BEAT_SECONDS)
+
+    def pass_signals_on() -> None:
+        """The driver decides when to stop, because a checkpoint needs every rank."""
+        while True:
+            send(m.Signalled(signals.get()))
+
+    def until_the_driver_is_gone(work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            os.killpg(0, signal.SIGKILL)  # with whatever a reward function or an engine started
+
+    for number in m.PREEMPTION_SIGNALS:
+        signal.signal(number, lambda number, _: signals.put(number))
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, m.PREEMPTION_SIGNALS)
+    notices = logging.getLogger("shardwise")
+    notices.handlers, notices.propagate = [_ToDriver(send)], False
+    notices.setLevel(logging.INFO)
+    for work in (listen, beat, pass_signals_on):
+        threading.Thread(target=until_the_driver_is_gone, args=[work], daemon=True).start()
+    host = Host(name, entry, send)
     while True:
-        channel.send(host.answer(calls.get()))
+        host.answer(calls.get())
 
 
 if __name__ == "__main__":

@@ -20,3 +20,14 @@ def draw(logprobs: torch.Tensor, streams: Sequence[np.random.Generator]) -> torc
     noise = torch.from_numpy(np.stack([stream.gumbel(size=(2, side)) for stream in streams])).to(logprobs)
     block = (blocks.logsumexp(2) + noise[:, 0]).argmax(1)
     return block * side + (blocks[torch.arange(rows, device=block.device), block] + noise[:, 1]).argmax(1)
+
+
+def likeliest_only(logprobs: torch.Tensor, top_k: int | None, top_p: float) -> torch.Tensor:
+    if top_k:
+        least = logprobs.topk(min(top_k, logprobs.shape[1])).values[:, -1:]
+        logprobs = logprobs.masked_fill(logprobs < least, -torch.inf).log_softmax(1)
+    if top_p < 1:
+        ordered = logprobs.sort(descending=True).values
+        last = (ordered.exp().cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=logprobs.shape[1] - 1)
+        logprobs = logprobs.masked_fill(logprobs < ordered.gather(1, last), -torch.inf).log_softmax(1)
+    return logprobs

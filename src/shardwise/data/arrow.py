@@ -1,0 +1,63 @@
+"""Parquet files and Hugging Face datasets."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shardwise import extras
+from shardwise.data import limits
+from shardwise.data.settings import DATASET_PREFIX
+from shardwise.errors import InputError, listed
+from shardwise.sizes import format_bytes
+from shardwise.text import is_bomb
+
+_ROWS_AT_ONCE = 64  # few, as a value that a file stores once is copied for each row that has it
+
+
+def read_parquet(path: Path) -> list[tuple[str, Any]]:
+    parquet = extras.load("pyarrow.parquet", "parquet", f"reading {path}")
+    try:
+        file = parquet.ParquetFile(path)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        _check_size(str(path), sum(group.total_byte_size for group in groups), path.stat().st_size)
+        return _rows(str(path), file.iter_batches(_ROWS_AT_ONCE, use_threads=False), path.stat().st_size)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is not a whole parquet file: {error}") from None
+
+
+def read_dataset(source: str) -> tuple[list[tuple[str, Any]], list[Path]]:
+    """`hf:NAME`, `hf:NAME:SPLIT`, `hf:NAME:CONFIG:SPLIT`, or a folder. Also returns the files that hold it."""
+    datasets = extras.load("datasets", "datasets", f"reading {source}")
+    name, *chosen = source.removeprefix(DATASET_PREFIX).split(":") if source.startswith(DATASET_PREFIX) else [source]
+    saved = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+    datasets.disable_progress_bars()
+    try:
+        dataset = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, *chosen[:-1])
+    except Exception as error:  # its errors have no common root
+        raise InputError(f"cannot load the dataset {name}: {error.__cause__ or error}") from None
+    if isinstance(dataset, dict):
+        split = chosen[-1] if chosen else next(iter(dataset)) if len(dataset) == 1 else None
+        if split not in dataset:
+            raise InputError(f"{name} has the splits {listed(list(dataset))}; name one, as in hf:{name}:{min(dataset)}")
+        dataset = dataset[split]
+    files = [Path(each["filename"]) for each in dataset.cache_files]
+    return _rows(source, dataset.with_format("arrow").iter(_ROWS_AT_ONCE), limits.MAX_FILE_BYTES), files
+
+
+def _rows(name: str, batches: Iterable[Any], stored_bytes: int) -> list[tuple[str, Any]]:
+    rows: list[tuple[str, Any]] = []
+    nbytes = 0
+    for batch in batches:
+        _check_size(name, nbytes := nbytes + batch.nbytes, stored_bytes)
+        for at in range(len(batch) if batch.nbytes > limits.MAX_ROW_BYTES else 0):
+            if batch.slice(at, 1).nbytes > limits.MAX_ROW_BYTES:
+                raise limits.too_large(f"{name}, row {len(rows) + at + 1}")
+        rows += [(f"{name}, row {number}", row) for number, row in enumerate(batch.to_pylist(), len(rows) + 1)]
+    return rows
+
+
+def _check_size(name: str, nbytes: int, stored_bytes: int) -> None:
+    if nbytes > limits.MAX_FILE_BYTES or is_bomb(nbytes, stored_bytes):
+        raise InputError(f"{name} unpacks to {format_bytes(nbytes)} or more, which is over the limit for its size")

@@ -1,0 +1,87 @@
+"""CSV and TSV, as spreadsheets and scripts write them. Every cell is text, exactly as it was typed."""
+
+import contextlib
+import csv
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from shardwise.data import limits
+from shardwise.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_MOST_LINES_ABOVE = 50
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+
+log = logging.getLogger(__name__)
+
+
+def read(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_BYTES))
+    above, delimiter, header = _find_header(path, text, is_header)
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise InputError(f"{path}, line {above + 1}: two columns are called {repeated[0]!r}")
+    width = max(at for at, name in enumerate(header, 1) if name)
+    try:
+        records = list(_records(path, text, above, delimiter, csv.QUOTE_MINIMAL))
+    except InputError:
+        if delimiter != "\t":
+            raise
+        records = list(_records(path, text, above, delimiter, csv.QUOTE_NONE))  # most scripts quote nothing in a TSV
+        log.info("%s: its quotation marks are not paired as a spreadsheet's are, so they are read as text", path)
+    for line, cells in records[1:]:
+        where = f"{path}, line {line}"
+        if len(cells) > len(header) and "".join(cells[width:]).strip():
+            raise InputError(
+                f"{where}: {len(cells)} cells, but the header has {len(header)}; "
+                f"put quotation marks around a cell that has a {delimiter!r} in it"
+            )
+        row = dict(zip(header, cells, strict=False))
+        row.pop("", None)
+        yield where, row
+
+
+def _find_header(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+    """The number of lines above it, the delimiter, and the names. With no likely line, the first is taken."""
+    lines = [match[0] for match in islice(_LINE.finditer(text), _MOST_LINES_ABOVE)]
+    readings = []
+    for above, line in enumerate(lines):
+        if len(line) > limits.MAX_ROW_BYTES:
+            raise limits.too_large(f"{path}, line {above + 1}")
+        for delimiter in _DELIMITERS:
+            with contextlib.suppress(csv.Error):
+                cells = next(csv.reader([line[:1_000_000]], delimiter=delimiter, skipinitialspace=True), [])
+                if any(names := [cell.strip(" \t\xa0\ufeff") for cell in cells]):
+                    readings.append((above, delimiter, names))
+    if not readings:
+        raise InputError(f"{path} has no rows")
+    likely = [reading for reading in readings if is_header(reading[2])]
+    # A title may be one word that is also a column's name.
+    found = min(
+        likely or readings, key=lambda each: (sum(map(bool, each[2])) == 1 and bool(likely), each[0], -len(each[2]))
+    )
+    if any(line.strip(" \n" + _DELIMITERS) for line in lines[: found[0]]):
+        log.info("%s: the header is on line %d, and what is above it is passed over", path, found[0] + 1)
+    return found
+
+
+def _records(path: Path, text: str, above: int, delimiter: str, quoting: Any) -> Iterator[tuple[int, list[str]]]:
+    """Each record that is not blank, with the line on which it starts."""
+    header = next(islice(_LINE.finditer(text), above, None))[0]
+    spaced = f"{delimiter} " in header  # as in `prompt, answer`; otherwise a cell keeps its leading space
+    lines = (match[0] for match in islice(_LINE.finditer(text), above, None))
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
+    line = above + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield line, cells
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise limits.too_large(f"{path}, line {line}") from None
+        raise InputError(f"{path}, line {line}: a quotation mark is not closed or not doubled ({error})") from None

@@ -1,0 +1,1 @@
+"""The built-in engine: transformers' forward pass, in a decoding loop of our own."""

@@ -1,0 +1,211 @@
+"""vLLM as the generator of a run."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from shardwise import device, extras
+from shardwise.adapters.module import materialise
+from shardwise.data import images
+from shardwise.data.rollout import Request, Sampling, StopReason
+from shardwise.errors import InputError, RunError, ShardwiseError
+from shardwise.generator.connection import Connection
+from shardwise.generator.engine import Finished
+from shardwise.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
+from shardwise.generator.vllm import NAME
+from shardwise.generator.vllm.settings import DRIVEN, results_of
+from shardwise.memory import Holder, shared_files_unlinked
+from shardwise.model.build import cache_bytes_a_token, on_meta
+from shardwise.model.files import read_config
+from shardwise.model.lora import Adapters
+from shardwise.sync.subscriber import Subscriber
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # a replica's ranks are on one host; vLLM would ask a public DNS server
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # this process is its own already, and batches then repeat
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+_CPU_CACHE_BYTES = range(256 << 20, 8 << 30)
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+log = logging.getLogger(__name__)
+
+
+class VllmEngine:
+    def __init__(self, setup: GeneratorSetup) -> None:
+        device.put_first(setup.devices)
+        os.environ.update({**_ENVIRONMENT, **os.environ})
+        if "VLLM_PLUGINS" in os.environ:
+            os.environ["VLLM_PLUGINS"] += f",{NAME}"
+        self._vllm = extras.load(
+            "vllm", "vllm", "generator.engine=vllm, unless generator.python names one that has it,"
+        )
+        self._setup, arguments = setup, _arguments(setup)
+        try:
+            with shared_files_unlinked():
+                self._llm = self._vllm.LLM(**arguments)
+        except ShardwiseError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InputError(f"vLLM refused its arguments (generator.engine_args): {error}") from None
+        self._asleep: set[str] = set()
+        self._restricted: object = None
+        self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
+        if arguments["load_format"] == NAME:
+            for notice in self._on_ranks("prepare", setup.name, setup.budget, "auto")[0]:
+                log.warning("%s", notice)
+
+    def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        if self._lora:
+            pulled = [self._lora.pull(address, version, timeout)]
+        else:
+            pulled = msgspec.convert(self._on_ranks("pull", address, version, timeout), list[Pulled])
+        if not self._llm.reset_prefix_cache():
+            raise RunError("vLLM could not reset its prefix cache")
+        self._llm.llm_engine.reset_encoder_cache()
+        return Pulled(sum(each.bytes for each in pulled), max(each.rise for each in pulled))
+
+    def disconnect(self) -> None:
+        if self._lora:
+            self._lora.connection.close()
+        self._on_ranks("disconnect")
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Iterator[Finished]:
+        """Each sample is a request with its own seed. The prefix cache reads their prompt once."""
+        if self._restricted != (restriction := (sampling.vocabulary, list(sampling.banned))):
+            self._on_ranks("restrict", *restriction)
+            self._restricted = restriction
+        engine, adapter = self._llm.llm_engine, self._lora.request if self._lora else None
+        for at, request in enumerate(requests):
+            (prompt,) = self._llm.renderer.render_cmpl([self._prompt(request)])
+            for place, seed in enumerate(request.seeds):
+                engine.add_request(f"{at}/{place}", prompt, self._parameters(sampling, seed), lora_request=adapter)
+        ends: list[dict[int, Any]] = [{} for _ in requests]
+        while engine.has_unfinished_requests():
+            for output in filter(lambda output: output.finished, engine.step()):
+                at, place = map(int, output.request_id.split("/"))
+                if tuple(output.prompt_token_ids) != requests[at].prompt:
+                    raise RunError("vLLM gave a prompt's images other tokens than transformers did")
+                ends[at][place] = _end_of(output.outputs[0], sampling)
+                if len(ends[at]) == len(requests[at].seeds):
+                    yield at, requests[at].rollouts((end for _, end in sorted(ends[at].items())), sampling, version)
+
+    def sleep(self) -> None:
+        """With LoRA the base weights wait on the host, as no pull would bring them back."""
+        if self._asleep != {"weights", "kv_cache"}:
+            if self._asleep:
+                self._wake("kv_cache")  # vLLM sleeps only from being wholly awake
+            self._llm.sleep(level=1 if self._lora else 2)
+            self._asleep = {"weights", "kv_cache"}
+
+    def wake_weights(self) -> None:
+        self._wake("weights")
+
+    def wake_cache(self) -> None:
+        self._wake("kv_cache")
+
+    def memory_holders(self) -> list[Holder]:
+        return [Holder("weights", device.kind(), max(self._on_ranks("weight_bytes")), "generator.tp")]
+
+    def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            self._llm.wake_up([part])
+            self._asleep.remove(part)
+
+    def _on_ranks(self, method: str, *arguments: object) -> list[Any]:
+        return results_of(self._llm.collective_rpc(NAME, args=(method, list(arguments))))
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        if not request.images:
+            return {"prompt_token_ids": list(request.prompt)}
+        return {
+            "prompt_token_ids": self._llm.get_tokenizer().encode(request.text, add_special_tokens=False),
+            "multi_modal_data": {"image": list(map(images.decode, request.images))},
+            "mm_processor_kwargs": self._setup.model.image_options,
+        }
+
+    def _parameters(self, sampling: Sampling, seed: int) -> Any:
+        return self._vllm.SamplingParams(
+            temperature=sampling.temperature,
+            top_p=max(sampling.top_p, 1e-9),
+            top_k=sampling.top_k or 0,
+            seed=seed >> 1,
+            max_tokens=sampling.max_new_tokens,
+            stop=list(sampling.stop),
+            stop_token_ids=list(sampling.eos_ids),
+            ignore_eos=True,  # ours are the only ones
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            logprobs=0,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+
+
+class _Lora:
+    """Adapters are small, so this process pulls them whole, and hands them to vLLM as it takes any other."""
+
+    def __init__(self, setup: GeneratorSetup, llm: Any, dtype: torch.dtype) -> None:
+        self._engine = llm.llm_engine
+        self._adapters = Adapters(on_meta(setup.model.path, dtype), setup.lora, dtype)
+        materialise(self._adapters, device.HOST)
+        self.connection = Connection(lambda at: Subscriber(self._adapters, at, budget=setup.budget, name=setup.name))
+        self.request: Any = None
+
+    def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        from vllm.lora.request import LoRARequest
+
+        pulled, before = self.connection.pull(address, version, timeout), self.request
+        if before:
+            self._engine.remove_lora(before.lora_int_id)
+        with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+            self._adapters.write(Path(folder))
+            number = before.lora_int_id + 1 if before else 1
+            self.request = LoRARequest(f"adapter {number}", number, folder)
+            self._engine.add_lora(self.request)
+        return pulled
+
+
+def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
+    on, settings = device.current(), setup.generator
+    dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.from_files or setup.lora.rank
+    chosen: dict[str, Any] = {"max_model_len": setup.longest, "enable_prefix_caching": True, "use_tqdm_on_load": False}
+    if settings.batch:
+        chosen["max_num_seqs"] = settings.batch
+    if on == device.HOST:  # where it would take most of the RAM
+        wanted = cache_bytes_a_token(read_config(Path(setup.model.path)), dtype.itemsize) * (setup.longest + 128)
+        least, most = _CPU_CACHE_BYTES.start, _CPU_CACHE_BYTES.stop
+        cache = max(least, 2 * wanted, min(most, wanted * (settings.batch or BUILTIN_BATCH)))
+        chosen |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
+    elif setup.sleeps:
+        chosen |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.7}
+    if setup.lora.rank:
+        largest = next((rank for rank in _LORA_RANKS if rank >= setup.lora.rank), setup.lora.rank)
+        chosen |= {"enable_lora": True, "max_lora_rank": largest}
+    return {
+        **chosen,
+        **settings.engine_args,
+        "model": setup.model.path,
+        "dtype": device.dtype_name(dtype),
+        "tensor_parallel_size": settings.tp,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "load_format": "auto" if own_files else NAME,
+        "model_loader_extra_config": {} if own_files else DRIVEN,
+    }
+
+
+def _end_of(completion: Any, sampling: Sampling) -> tuple[list[int], list[float], StopReason]:
+    tokens = list(completion.token_ids)
+    if completion.finish_reason not in ("stop", "length") or not tokens:
+        raise RunError(f"vLLM ended a request with the reason {completion.finish_reason}")
+    logprobs = [candidates[token].logprob for token, candidates in zip(tokens, completion.logprobs, strict=True)]
+    return tokens, logprobs, "eos" if tokens[-1] in sampling.eos_ids else completion.finish_reason

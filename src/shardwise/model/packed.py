@@ -1,0 +1,95 @@
+"""Run a transformers model on a packed row, and find out whether it can be."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from shardwise.adapters.module import reshard
+from shardwise.data.packing import Line, Row, pack
+from shardwise.model.attention import RowAttention
+from shardwise.model.build import language_model
+from shardwise.model.vision import Vision
+
+Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+
+_IMPLEMENTATION, _KEYWORD = "shardwise", "shardwise_attend"
+_PROBE = ((5, 6, 7, 8, 9, 10, 11), (5, 6, 7, 12, 13, 14, 15), (16, 17, 18, 19, 20, 21, 22))
+
+
+def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    if _KEYWORD not in options or mask is not None:  # the trial then fails on its values
+        return query.new_full((len(query), query.shape[2], query.shape[1], value.shape[3]), torch.nan), None
+    return options[_KEYWORD](query, key, value, options.get("scaling")), None
+
+
+transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
+    """From here on the model takes packed rows; or else, why it cannot. It needs its weights, and all its ranks."""
+    if obstacle := _obstacle(model):
+        return obstacle
+    config, row = language_model(model).config, pack([Line((), tokens, 0) for tokens in _PROBE])
+    usual = config._attn_implementation
+    with torch.no_grad():
+        plain = model(input_ids=torch.tensor(_PROBE, device=on), use_cache=False).logits.float()
+        config._attn_implementation_internal = _IMPLEMENTATION
+        inputs, _ = inputs_for(model, row, on)
+        packed = model(**inputs, **attending(RowAttention(row, on))).logits[0, np.stack(row.paths)].float()
+    reshard(model)
+    if (packed - plain).abs().mean() <= (1e-4 if dtype == torch.float32 else 5e-2) * plain.std(-1).mean():
+        return None
+    config._attn_implementation_internal = usual
+    return "a trial on packed sequences gave other logits"
+
+
+def attending(attend: Attend) -> dict[str, Any]:
+    return {_KEYWORD: attend, "use_cache": False}
+
+
+def inputs_for(
+    model: Any, row: Row, on: torch.device, vision: Vision | None = None, images: Mapping[str, bytes] | None = None
+) -> tuple[dict[str, Tensor], list[int]]:
+    """The model's arguments, and for each line the position of the token that would follow it."""
+    inputs: dict[str, Tensor] = {}
+    positions: Sequence[Tensor] = [torch.arange(len(line.tokens)) for line in row.lines]
+    if any(line.images for line in row.lines):
+        assert vision and images
+        inputs, positions = vision.inputs_for(model, row, images)
+    own = [positions[run.line][..., run.shared :] for run in row.runs]
+    inputs |= {"input_ids": torch.from_numpy(row.tokens)[None], "position_ids": torch.cat(own, -1).unsqueeze(-2)}
+    following = [int(each.max()) + 1 for each in positions]
+    return {name: tensor.to(on, non_blocking=True) for name, tensor in inputs.items()}, following
+
+
+@contextmanager
+def logits_only_at(model: Any, positions: Tensor) -> Iterator[None]:
+    """Cutting the head's input, and not calling the head ourselves, keeps whatever the model does to its logits."""
+    with model.get_output_embeddings().register_forward_pre_hook(
+        lambda _, inputs: inputs[0].flatten(0, 1)[positions][None]
+    ):
+        yield
+
+
+def _obstacle(model: Any) -> str | None:
+    inner = language_model(model)
+    config, kinds = inner.config, set(getattr(inner.config, "layer_types", None) or ())
+    if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in inner.modules()):
+        return "it has recurrent layers"
+    if other := kinds - {"full_attention"}:
+        return f"it has {min(other).replace('_', ' ')} layers"
+    window = getattr(config, "sliding_window", None)
+    if (window and not kinds and window < getattr(config, "max_position_embeddings", np.inf)) or any(
+        getattr(config, name, None) for name in ("attention_chunk_size", "index_topk", "sliding_windows")
+    ):
+        return "it has sliding or sparse attention"
+    if getattr(config, "attn_logit_softcapping", None) or any(hasattr(module, "sinks") for module in inner.modules()):
+        return "its attention is capped or has sinks"
+    if not (model._supports_attention_backend or model._supports_flash_attn):
+        return "its attention cannot be replaced"
+    return None

@@ -1,0 +1,73 @@
+"""What a vision-language model needs for its images: their tokens, their pixels and their positions."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from shardwise import extras
+from shardwise.data.images import decode
+from shardwise.data.packing import Row
+from shardwise.errors import InputError
+
+
+class Vision:
+    def __init__(self, folder: str | Path, options: Mapping[str, Any]) -> None:
+        self._folder, self._options = folder, options
+
+    @cached_property
+    def processor(self) -> Any:
+        """Without its video part, which would need torchvision."""
+        extras.require("PIL", "vision", "a vision-language model")
+        config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+        try:
+            whole = transformers.PROCESSOR_MAPPING[type(config)]
+            kept = [name for name in whole.get_attributes() if name != "video_processor"]
+            processor = _without_video(whole, kept).from_pretrained(self._folder, trust_remote_code=False)
+        except Exception as error:  # a damaged file can raise anything
+            raise InputError(f"model.path: cannot read the image processor in {self._folder}: {error}") from None
+        if unknown := self._options.keys() - processor.image_processor.valid_kwargs.__annotations__.keys():
+            raise InputError(f"model.image_options: this model's image processor has no setting {min(unknown)}")
+        return processor
+
+    def expand(self, text: str, images: Sequence[bytes]) -> list[int]:
+        if not images:
+            tokens: list[int] = self.processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            if self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token)) in tokens:
+                raise ValueError(f"it has the image token {self.processor.image_token}, but no image")
+            return tokens
+        options = {"add_special_tokens": False, **self._options}
+        return list(self.processor(text=[text], images=[list(map(decode, images))], **options)["input_ids"][0])
+
+    def inputs_for(self, model: Any, row: Row, images: Mapping[str, bytes]) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The pixels of the row's images in their order, and each line's positions."""
+        keys = [key for run in row.runs if not run.shared for key in row.lines[run.line].images]
+        pictures = [[decode(images[key]) for key in keys]]
+        pixels = self.processor.image_processor(pictures, return_tensors="pt", **self._options)
+        inputs = {name: each for name, each in pixels.items() if name.startswith(("pixel_", "image_"))}
+        if "image_grid_thw" not in inputs or not hasattr(model.base_model, "get_rope_index"):
+            return inputs, [torch.arange(len(line.tokens)) for line in row.lines]
+
+        grids, positions = dict(zip(keys, inputs["image_grid_thw"], strict=True)), []
+        for line in row.lines:  # an image's tokens are placed by its rows and columns, on three axes
+            tokens = torch.tensor([line.tokens])
+            found, _ = model.base_model.get_rope_index(
+                tokens,
+                mm_token_type_ids=(tokens == model.config.image_token_id).int(),
+                image_grid_thw=torch.stack([grids[key] for key in line.images]) if line.images else None,
+            )
+            positions.append(found[:, 0])
+        return inputs, positions
+
+
+def _without_video(whole: Any, kept: list[str]) -> Any:
+    def construct(self: Any, *parts: Any, **settings: Any) -> None:
+        no_video = {"video_processor": None} if "video_processor" in whole.get_attributes() else {}
+        whole.__init__(self, **dict(zip(kept, parts, strict=False)), **no_video, **settings)
+
+    construct.__wrapped__ = whole.__init__  # type: ignore[attr-defined]  # it reads its settings' names from there
+    return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: kept), "__init__": construct})

@@ -1,0 +1,57 @@
+"""Start a run: for the command line, and as `shardwise.train`."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardwise.errors import InputError
+from shardwise.run import notices, parsing
+from shardwise.run.config import Config
+from shardwise.run.preemption import Preemption
+
+
+def train(
+    config: Mapping[str, Any] | str | os.PathLike[str], *, reward: Callable[..., Any] | None = None
+) -> dict[str, Any]:
+    """Train a model, or resume its run, as `shardwise train` does. Returns the summary that the command prints.
+
+    Args:
+        config: a YAML file, or a mapping whose keys are nested or dotted. Its `reward` may be a function.
+        reward: a function that takes the place of the config's. It runs in forked copies of this process.
+    """
+    from shardwise.rewards.worker import passed_from_python
+
+    if isinstance(config, Mapping) and callable(config.get("reward")):
+        config, reward = {key: value for key, value in config.items() if key != "reward"}, reward or config["reward"]
+    elif not isinstance(config, Mapping | str | os.PathLike):
+        raise InputError(f"a config is a mapping or a YAML file, not {type(config).__name__}")
+    if reward is not None and not callable(reward):
+        raise InputError(f"reward= takes a function, not {reward!r}; a built-in reward is named in the config")
+    name = f"<{getattr(reward, '__name__', type(reward).__name__)}>"
+    if not logging.getLogger("shardwise").hasHandlers():
+        notices.show()
+    try:
+        passed_from_python.update({name: reward} if reward else {})
+        return start(parsing.parse_given(config, name if reward else None))
+    finally:
+        passed_from_python.pop(name, None)
+
+
+def start(config: Config) -> dict[str, Any]:
+    """A dry run prints its rows, and has no summary."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    preemption = Preemption()
+    with preemption.listening(not config.run.dry):
+        from shardwise.run.inputs import read_inputs
+
+        inputs = read_inputs(config)
+        from shardwise.run.driver import drive, dry_run
+
+        if not config.run.dry:
+            return drive(config, inputs, preemption)
+    for row in dry_run(config, inputs):
+        print(json.dumps(row, default=str))
+    return {}

@@ -1,0 +1,32 @@
+"""Choose what starts the workers, and where."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from shardwise import device
+from shardwise.run.config import Config
+from shardwise.run.launch import ray_cluster
+from shardwise.run.launch.local import LocalProcess
+from shardwise.run.launch.placement import Placement, place
+from shardwise.run.launch.workers import Launcher
+
+
+class Backend(NamedTuple):
+    launcher: Launcher
+    placement: Placement
+
+
+@contextmanager
+def open_backend(config: Config) -> Iterator[Backend]:
+    def placed(hosts: int, accelerators: int) -> Placement:
+        generator, colocate = config.generator, False if config.rollout.ahead else config.launch.colocate
+        return place(config.trainer.ranks, generator.replicas, generator.tp, hosts, accelerators, colocate)
+
+    if config.launch.backend == "local":
+        yield Backend(LocalProcess, placed(1, device.count()))
+        return
+    with ray_cluster.connect(config.launch) as cluster:
+        placement = placed(cluster.hosts, cluster.accelerators)
+        cluster.reserve(placement.devices_by_host)
+        yield Backend(cluster.launch, placement)

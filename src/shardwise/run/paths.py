@@ -1,0 +1,41 @@
+"""Make a config's paths absolute. An input is looked for beside the config file first, then in the working folder."""
+
+import glob
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss")
+
+
+def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
+    """Here and in the checks `os.path` is used, as `Path` raises on an unknown user or an overlong name."""
+
+    def found(text: str) -> str:
+        path = Path(os.path.expanduser(text))
+        return next((str(each.absolute()) for each in (beside / path, path) if os.path.exists(each)), text)
+
+    def matching(text: str) -> list[str]:
+        if not os.path.exists(found(text)):
+            for root in (beside.absolute(), Path.cwd()):
+                if matches := glob.glob(os.path.expanduser(text), root_dir=root, recursive=True):
+                    return sorted(str(root / match) for match in matches if (root / match).is_file()) or [text]
+        return [found(text)]
+
+    resolved = dict(values)
+    for name, value in values.items():
+        if value is None:
+            continue
+        if name == "model.path" or (name == "data.template" and value not in ("model", "raw")):
+            resolved[name] = found(value)
+        elif name in ("data.train", "data.val"):
+            resolved[name] = [path for each in value for path in matching(each)]
+        elif name == "generator.python":
+            resolved[name] = shutil.which(found(value)) or value
+        elif name in FUNCTION_KEYS and ":" in value:
+            file, _, function = value.rpartition(":")
+            resolved[name] = f"{found(file)}:{function}"
+        elif name in ("run.dir", "trainer.offload.dir"):
+            resolved[name] = str(Path(os.path.expanduser(value)).absolute())
+    return resolved

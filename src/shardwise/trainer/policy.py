@@ -1,0 +1,109 @@
+"""The trained model and its reference, laid out over the ranks."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from shardwise import device
+from shardwise.adapters.huggingface import compute_buffers
+from shardwise.adapters.module import reshard
+from shardwise.checkpoint.load import load
+from shardwise.errors import listed
+from shardwise.model.build import on_meta
+from shardwise.model.lora import Adapters, load_base
+from shardwise.model.vision import Vision
+from shardwise.trainer import sharding, splitting
+from shardwise.trainer.forward import Forward
+from shardwise.trainer.messages import TrainerSetup
+from shardwise.trainer.settings import Tier
+
+log = logging.getLogger(__name__)
+
+
+class Policy:
+    forward: Forward  # from `start` on
+
+    def __init__(self, setup: TrainerSetup) -> None:
+        """What is trained is left to be loaded or restored. What is frozen always comes from the model's own files."""
+        self._setup, self._device = setup, device.current()
+        self.compute_dtype = device.compute_dtype(setup.model.dtype, self._device)
+        self._mesh = init_device_mesh(
+            self._device.type, setup.trainer.mesh_shape, mesh_dim_names=("replica", "shard", "tp")
+        )
+        folder, offload = setup.model.path, setup.trainer.offload
+
+        self.model = on_meta(folder, self.compute_dtype if setup.lora.rank else torch.float32)
+        self.adapters = Adapters(self.model, setup.lora, torch.float32) if setup.lora.rank else None
+        self._splits = splitting.choose(self.model, setup.trainer.tp)
+        if whole := sorted({path.rpartition(".")[2] for path in self._splits.whole}):
+            log.warning("trainer.tp cannot split each layer's %s, so every rank computes all of it", listed(whole))
+        if setup.trainer.gradient_checkpointing:
+            sharding.checkpoint_activations(self.model)
+        self._lay_out(self.model, offload.params)
+        self.trained: nn.Module = self.adapters or self.model
+        named = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        self.parameters: list[Any] = list(named.values())
+        dims, (replicas, _, tp) = self._splits.dims(self.model), setup.trainer.mesh_shape
+        self._copies = torch.tensor([replicas * (1 if name in dims else tp) for name in named], device=self._device)
+        self._per_head = [each for name, each in named.items() if name.rpartition(".")[0] in self._splits.per_head]
+
+        self.reference = None
+        if self.adapters:
+            load_base(self.model, folder, setup.budget)
+        elif setup.algorithm.kl_coef:
+            self.reference = on_meta(folder, self.compute_dtype).requires_grad_(False)
+            self._lay_out(self.reference, offload.reference)
+            load(self.reference, folder, budget=setup.budget)
+
+    def load(self) -> None:
+        if self.adapters:
+            self.adapters.initialise(self._setup.seed)
+        else:
+            load(self.model, self._setup.model.path, budget=self._setup.budget)
+
+    def start(self) -> None:
+        """Once the weights are there."""
+        compute_buffers(self.model)
+        settings = self._setup.model
+        vision = Vision(settings.path, settings.image_options)
+        self.forward = self._reference_forward = Forward(
+            self.model, self._device, self.compute_dtype, vision, packing=settings.packing
+        )
+        if self.reference:
+            packing = self.forward.obstacle is None
+            self._reference_forward = Forward(self.reference, self._device, self.compute_dtype, vision, packing=packing)
+
+    @contextmanager
+    def frozen(self, *, reference: bool) -> Iterator[Forward]:
+        """For passes with no gradient, through the policy or its reference."""
+        with torch.no_grad(), self.adapters.switched_off() if reference and self.adapters else nullcontext():
+            yield self._reference_forward if reference else self.forward
+        reshard(self.reference if reference and self.reference else self.model)
+
+    @torch.no_grad()
+    def gradients(self) -> list[Tensor]:
+        """This rank's shards of the finished gradient. Once for each update, as it completes the per-head sums."""
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        for parameter in self._per_head:
+            dist.all_reduce(parameter.grad._local_tensor, group=self._mesh.get_group("tp"))
+        return [parameter.grad._local_tensor for parameter in self.parameters]
+
+    def totals(self, parts: list[Tensor]) -> Tensor:
+        """From this rank's part of a sum over each parameter, the whole sums, with every element counted once."""
+        totals = torch.stack(parts).to(self._device, torch.float64) / self._copies
+        dist.all_reduce(totals)
+        return totals
+
+    def _lay_out(self, model: Any, tier: Tier) -> None:
+        splitting.split(model, self._splits, self._mesh["tp"])
+        mesh = self._mesh["replica", "shard"] if self._setup.trainer.replicas > 1 else self._mesh["shard"]
+        sharding.shard(model, mesh, self.compute_dtype, tier, Path(self._setup.offload_folder))
