@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ from shardwise import device
 from shardwise.adapters import experts, optimizer
 from shardwise.adapters.describe import describe
 from shardwise.adapters.shard import Shard
-from shardwise.checkpoint import commit, contents, manifest, rng, safetensors, values, verify
+from shardwise.checkpoint import adapter, commit, contents, manifest, rng, safetensors, values, verify
 from shardwise.checkpoint.reading import lanes_for, read_copies
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.checkpoint.writing import write_at
 from shardwise.errors import CheckpointError, InputError
-from shardwise.layout import Box, Piece, plan
+from shardwise.layout import Box, Directory, Piece, plan
 from shardwise.layout.dtypes import DTYPES
 from shardwise.transport.host import host_array
 from shardwise.transport.lanes import Lanes
@@ -27,33 +28,48 @@ from shardwise.transport.lanes import Lanes
 _MOST_SCRATCH_BYTES = 128 << 20
 
 
-def export(folder: Path, out: Path, assets: Sequence[Path], dtype: str, budget: int, file_bytes: int) -> None:
-    """`assets` are the tokenizer and the other files that go with the weights."""
+def export(
+    folder: Path, out: Path, assets: Sequence[Path], dtype: str, budget: int, file_bytes: int, base: Path | None = None
+) -> None:
+    """`assets` are the tokenizer and the other files that go with the weights.
+
+    A checkpoint of adapters gives peft's files, or with the folder of their `base`, the merged model.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder")
     saved = manifest.read(folder)
-    facts = values.decode(saved.values).get(contents.HUGGING_FACE)
-    if facts is None:
+    facts, lora = values.decode(saved.values).get(contents.HUGGING_FACE), adapter.facts_of(folder)
+    files, amend = verify.open_files(folder, saved), None
+    if lora and base:
+        amend, files = adapter.Merger(lora, files, budget // 4), safetensors.open_weights(base)
+        outputs = amend.outputs(files, dtype)
+    elif lora:
+        outputs, file_bytes = lora.outputs(files, dtype), sys.maxsize
+    elif facts:
+        outputs = _outputs(files, facts, dtype)
+    else:
         raise InputError(f"{folder} does not hold a transformers model; read it with shardwise.load")
-    files = verify.open_files(folder, saved)
-    groups = list(_fill_groups(_outputs(files, facts, dtype), file_bytes))
+    groups = list(_fill_groups(outputs, file_bytes))
     names = [f"model-{at:05}-of-{len(groups):05}.safetensors" for at in range(1, len(groups) + 1)]
-    names = names if len(groups) > 1 else [safetensors.SINGLE]
+    names = names if len(groups) > 1 else [lora.WEIGHTS if lora and not base else safetensors.SINGLE]
 
     out = out.resolve()
     aside = out.with_name(f".{out.name}{commit.PARTIAL}")
     try:
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir(parents=True)
-        with lanes_for(budget // 2) as lanes:
+        with lanes_for(budget // (3 if amend else 2)) as lanes:
             verify.check_segments(verify.share_of_segments(folder, saved, 0, 1), lanes)
             for name, group in zip(names, groups, strict=True):
-                _write_weights(aside / name, group, files, lanes)
+                _write_weights(aside / name, group, files, lanes, amend)
         if len(groups) > 1:
             homes = {piece.names[-1]: name for name, group in zip(names, groups, strict=True) for piece in group}
             total = sum(piece.nbytes for group in groups for piece in group)
             _write_json(aside / safetensors.INDEX, safetensors.Index(metadata={"total_size": total}, weight_map=homes))
-        _write_companions(aside, assets, facts, dtype)
+        if lora and not base:
+            _write_json(aside / lora.CONFIG, lora.peft_config())
+            assets = [path for path in assets if path.name != "config.json"]  # or it would pass for a whole model
+        _write_companions(aside, assets, facts or {}, dtype)
         for path in aside.rglob("*"):
             commit.sync(path)
         commit.publish_folder(aside, out)
@@ -97,11 +113,14 @@ def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
     yield group
 
 
-def _write_weights(path: Path, pieces: list[Piece], files: list[StoredFile], lanes: Lanes) -> None:
+def _write_weights(
+    path: Path, pieces: list[Piece], files: list[StoredFile], lanes: Lanes, amend: adapter.Merger | None
+) -> None:
     pieces = sorted(pieces, key=lambda piece: -piece.itemsize)  # so that every tensor is aligned
     header = safetensors.encode_header(pieces, [piece.names[-1] for piece in pieces], {})
     room = max(1, min(lanes.budget, _MOST_SCRATCH_BYTES) // 8) * 8
-    scratch, layout = device.byte_buffer(room), [file.pieces for file in files]
+    files = [file.with_experts_apart() for file in files]
+    scratch, layout = device.byte_buffer(room), Directory.of(file.pieces for file in files)
     parts = [replace(piece, box=box) for piece in pieces for box in piece.box.split(room // piece.itemsize)]
     with path.open("xb", buffering=0) as file:
         write_at(file.fileno(), header, 0)
@@ -115,18 +134,21 @@ def _write_weights(path: Path, pieces: list[Piece], files: list[StoredFile], lan
                 used += part.nbytes
             target = describe(state)
             read_copies(files, plan(layout, target.pieces), target, lanes)
+            if amend:
+                amend(target)
             write_at(file.fileno(), host_array(scratch)[:used], offset)
             offset += used
 
 
 def _write_companions(out: Path, assets: Sequence[Path], facts: dict[str, Any], dtype: str) -> None:
-    if facts["generation_config"]:
+    if facts.get("generation_config"):
         _write_json(out / "generation_config.json", facts["generation_config"])
     for path in assets:
         shutil.copyfile(path, out / path.name)
-    config = json.loads((out / "config.json").read_bytes()) if (out / "config.json").exists() else facts["config"]
-    _set_dtype(config, dtype)
-    _write_json(out / "config.json", {**config, "dtype": dtype})
+    config = json.loads((out / "config.json").read_bytes()) if (out / "config.json").exists() else facts.get("config")
+    if config:
+        _set_dtype(config, dtype)
+        _write_json(out / "config.json", {**config, "dtype": dtype})
 
 
 def _set_dtype(config: dict[str, Any], dtype: str) -> None:

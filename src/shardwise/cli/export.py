@@ -21,7 +21,10 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--budget", default=DEFAULT_BUDGET, help=f"limit on the buffers; default: {DEFAULT_BUDGET}")
     parser.add_argument("--file-size", default="5GB", help="start a new weights file after this; default: 5GB")
-    parser.add_argument("--model", help="hub name or folder to take tokenizer and configs from; default: the run's")
+    parser.add_argument(
+        "--model", help="hub name or folder to take tokenizer, configs and base weights from; default: the run's"
+    )
+    parser.add_argument("--merge", action="store_true", help="of a LoRA run: the whole model, and not the adapter")
     parser.set_defaults(run=run)
 
 
@@ -33,11 +36,17 @@ def run(options: argparse.Namespace) -> None:
             raise InputError(f"the run {checkpoint} has no checkpoint yet")
         checkpoint = saved[max(saved)]
 
+    from shardwise.checkpoint.adapter import facts_of
     from shardwise.checkpoint.export import export
     from shardwise.model import files
 
     in_run = checkpoint.parent.name == CHECKPOINTS and (checkpoint.parent.parent / MODEL).is_dir()
     model = files.locate(options.model) if options.model else checkpoint.parent.parent / MODEL if in_run else None
+    base = None
+    if options.merge:
+        if not (lora := facts_of(checkpoint)):
+            raise InputError(f"--merge is for a LoRA run, and {checkpoint} holds a whole model")
+        model = base = files.locate(options.model or lora.base)
     export(
         checkpoint,
         options.out.expanduser(),
@@ -45,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
         options.dtype,
         budget,
         file_bytes,
+        base,
     )
     if model is None:
         log.warning("the export has no tokenizer, as the checkpoint is not in a run folder; name one with --model")

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from shardwise.cli import export, train
+from shardwise.cli import check, export, plan, train, verl
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.run import notices
 from shardwise.run.preemption import PreemptedError
@@ -18,9 +18,13 @@ FAILED, BAD_INPUT, REQUEUE = 1, 2, os.EX_TEMPFAIL
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("shardwise", description="RL post-training of language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, export):
+    for command in (train, plan, check, export, verl):
         command.add_to(commands)
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    if rest and (not hasattr(options, "settings") or any(each.startswith("-") and "=" not in each for each in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # settings that came after a flag, or were written like one
+        options.settings += rest
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

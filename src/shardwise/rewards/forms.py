@@ -42,6 +42,8 @@ class Caller:
         return self._call(task, json.loads(task.row))
 
     def scores(self, result: Any, task: Task) -> list[Score]:
+        if self._call == self._as_verl and not isinstance(result, Mapping):
+            result = {TOTAL: _finite(result, result), "acc": result}  # as verl names it, for filters
         if not self.form.batched:
             return [_score(result)]
         if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != len(task.completions):

@@ -57,7 +57,7 @@ class Inputs:
         return text[: min((text.index(stop) for stop in rollout.sampling.stop if stop in text), default=len(text))]
 
 
-def read_inputs(config: Config) -> Inputs:
+def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
     train, val = read_examples(config.data.train, config.data), read_examples(config.data.val, config.data)
     for example in (*train.examples, *val.examples):
         if config.reward in BUILT_IN:
@@ -66,7 +66,11 @@ def read_inputs(config: Config) -> Inputs:
         for source, where in {each.source: each.where for each in (*train.examples, *val.examples)[::-1]}.items():
             verl.check_source(source, where)
 
-    folder = files.locate(config.model.path)
+    folder = (
+        files.locate(config.model.path)
+        if weights and not config.run.dry
+        else files.locate(config.model.path, files.COMPANIONS)
+    )
     facts = files.read_facts(folder)
     renderer, rollout = _renderer(config, folder, facts), config.rollout
     sampling = Sampling(

@@ -70,7 +70,7 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     for argument in arguments[len(files) :]:
         _assign(overrides, _from_argument(argument), once=False)
     for name, value in paths.resolve(overrides, Path()).items():
-        values[name] = _merged(values.get(name), value)
+        values[name] = merged(values.get(name), value)
     return values
 
 
@@ -90,6 +90,11 @@ def read_mapping(given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def read_yaml(text: str, where: str) -> Any:
+    root = _compose(text, where)
+    return root and _Loader("").construct_document(root)
+
+
 def build(values: dict[str, Any]) -> Config:
     required = [key.name for key in schema.keys().values() if key.default is msgspec.NODEFAULT]
     if missing := [name for name in required if name not in values]:
@@ -105,11 +110,11 @@ def _read_file(path: Path) -> dict[str, Any]:
     return paths.resolve(values, path.parent)
 
 
-def _merged(before: Any, value: Any) -> Any:
+def merged(before: Any, value: Any) -> Any:
     """Mappings merge, at every depth."""
     if not (isinstance(before, dict) and isinstance(value, dict)):
         return value
-    return {**before, **{key: _merged(before.get(key), each) for key, each in value.items()}}
+    return {**before, **{key: merged(before.get(key), each) for key, each in value.items()}}
 
 
 def _from_file(path: Path) -> Iterator[_Given]:
@@ -197,7 +202,7 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
                 parse_budget(value)
         except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError, RecursionError):
             raise InputError(f"{where}: {key.name} must be {key.expects}, not {_shown(node)}") from None
-        values[key.name] = _merged(values.get(key.name), value)
+        values[key.name] = merged(values.get(key.name), value)
 
 
 def _read(kind: types.Type, node: yaml.Node, optional: bool = False) -> Any:

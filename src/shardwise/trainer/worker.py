@@ -139,6 +139,9 @@ class TrainerWorker:
     def unpark(self, part: Part) -> None:
         self._parking[part].unpark()
 
+    def compute_dtype(self) -> str:
+        return device.dtype_name(self.learner.policy.compute_dtype)
+
     def sketch_gradient(self, update: Update, sampling: Sampling) -> list[float]:
         return self.learner.sketch_gradient(update, sampling)
 

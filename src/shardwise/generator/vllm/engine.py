@@ -190,9 +190,12 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
     if setup.lora.rank:
         largest = next((rank for rank in _LORA_RANKS if rank >= setup.lora.rank), setup.lora.rank)
         chosen |= {"enable_lora": True, "max_lora_rank": largest}
+    chosen |= settings.engine_args
+    if on == device.HOST and not chosen["enforce_eager"]:
+        log.warning("enforce_eager stays on: on a CPU, a compiled graph would keep the first weights")
+        chosen["enforce_eager"] = True
     return {
         **chosen,
-        **settings.engine_args,
         "model": setup.model.path,
         "dtype": device.dtype_name(dtype),
         "tensor_parallel_size": settings.tp,

@@ -111,6 +111,9 @@ class Trainer:
         ]
         return list(self._workers.collect(calls)[0])
 
+    def compute_dtype(self) -> str:
+        return str(self._on_all("compute_dtype", returns=str)[0])
+
     def sketch_weights(self) -> list[float]:
         return list(self._on_all("sketch_weights", returns=list[float])[0])
 

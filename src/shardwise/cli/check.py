@@ -1,0 +1,23 @@
+import argparse
+from typing import Any
+
+from shardwise.errors import RunError
+from shardwise.run import parsing
+
+
+def add_to(commands: Any) -> None:
+    summary = "test a config on this hardware: sync, log-probabilities, gradients, resume and memory"
+    parser = commands.add_parser("check", help=summary, description=summary)
+    parser.add_argument("settings", nargs="*", help="as for `shardwise train`; the run folder is not touched")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    config = parsing.parse(options.settings)
+    from shardwise.check.trial import run_checks
+
+    verdicts = run_checks(config)
+    for number, verdict in enumerate(verdicts, 1):
+        print(f"{'pass' if verdict.passed else 'FAIL'}  {number}. {verdict.claim}: {verdict.shown}")
+    if failed := sum(not verdict.passed for verdict in verdicts):
+        raise RunError(f"{failed} of the {len(verdicts)} checks failed")

@@ -1,0 +1,1 @@
+"""`shardwise plan`: memory and sync traffic from a model's config alone."""

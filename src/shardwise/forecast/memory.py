@@ -1,0 +1,117 @@
+"""What the fullest rank would hold in each phase. State is counted exactly; activations are an estimate."""
+
+from typing import Any, NamedTuple
+
+from shardwise.forecast.layouts import Layouts
+from shardwise.generator.settings import BUILTIN_BATCH
+from shardwise.model.build import blocks, cache_bytes_a_token
+from shardwise.run.config import Config
+from shardwise.run.roles.trainer import DEFAULT_MICRO_BATCH_TOKENS
+from shardwise.sizes import parse_budget
+from shardwise.sync.messages import SLOTS
+from shardwise.trainer.forward import LOGITS_AT_ONCE
+
+PHASES = ("generate", "train", "sync")
+_FP32 = 4
+
+
+class Item(NamedTuple):
+    side: str  # trainer or generator
+    what: str
+    nbytes: int
+    place: str  # device, host or disk
+    phases: tuple[str, ...]
+
+
+def forecast_memory(layouts: Layouts, config: Config, synced_bytes: int, longest: int) -> list[Item]:
+    """`synced_bytes` is what a generator rank holds of the weights that are trained."""
+    items = [*_of_trainer(layouts, config, longest), *_of_generator(layouts, config, synced_bytes, longest)]
+    return [item for item in items if item.nbytes]
+
+
+def _of_trainer(layouts: Layouts, config: Config, longest: int) -> list[Item]:
+    model, offload, itemsize, tp = layouts.model, config.trainer.offload, layouts.dtype.itemsize, config.trainer.tp
+    named = dict(model.named_parameters())
+    own = {name: layouts.trainer_box(name, tuple(each.shape), 0, 0).numel for name, each in named.items()}
+    trained = sum(count for name, count in own.items() if named[name].requires_grad)
+    reference = sum(own.values()) * itemsize if config.algorithm.kl_coef and not layouts.adapters else 0
+    away = int(2 * _FP32 * trained * offload.optimizer_fraction) * (offload.optimizer != "none")
+
+    def gathered(module: Any) -> int:
+        ours = set(map(id, module.parameters()))
+        return sum(p.numel() // (tp if name in layouts.split_dims else 1) for name, p in named.items() if id(p) in ours)
+
+    layers = [gathered(block) for block in blocks(model)]
+    root = gathered(model) - sum(layers)
+    text, tokens = (
+        model.config.get_text_config(),
+        max(longest, config.trainer.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS),
+    )
+    inner = (
+        getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    )
+    a_layer = (
+        6 * text.hidden_size
+        + (4 * text.hidden_size + 4 * inner * (getattr(text, "num_experts_per_tok", None) or 1)) // tp
+    )
+    a_token = (
+        len(layers) * text.hidden_size + a_layer if config.trainer.gradient_checkpointing else len(layers) * a_layer
+    )
+
+    def resting(what: str, nbytes: int, tier: str, awake: tuple[str, ...]) -> list[Item]:
+        if tier != "none" or not config.launch.colocate:
+            return [Item("trainer", what, nbytes, "device" if tier == "none" else tier, PHASES)]
+        asleep = tuple(phase for phase in PHASES if phase not in awake)
+        return [
+            Item("trainer", what, nbytes, "device", awake),
+            Item("trainer", what, nbytes, offload.parked or "host", asleep),
+        ]
+
+    def training(what: str, nbytes: int, place: str = "device") -> Item:
+        return Item("trainer", what, nbytes, place, ("train",))
+
+    return [
+        *resting(
+            "weights", _FP32 * trained + itemsize * (sum(own.values()) - trained), offload.params, ("train", "sync")
+        ),
+        *resting("reference", reference, offload.reference, ("train", "sync")),
+        *resting("moments", 2 * _FP32 * trained - away, "none", ("train",)),
+        *resting("offloaded moments", away, offload.optimizer, ("train",)),
+        training("gradients", _FP32 * trained, "device" if offload.params == "none" else "host"),
+        # The root and two layers, and one's gradient before and after it is cast for the reduction.
+        training(
+            "gathered layers",
+            (root + 2 * max(layers)) * itemsize + max(root, *layers) * (itemsize + _FP32) * (not layouts.adapters),
+        ),
+        training(
+            f"activations of {tokens} tokens",
+            tokens * a_token * itemsize,
+            "host" if offload.activations == "host" else "device",
+        ),
+        training("logits", min(tokens, LOGITS_AT_ONCE) * text.vocab_size * 3 * _FP32),
+        Item(
+            "trainer",
+            "staged weights",
+            SLOTS["staged"] * trained * itemsize * (config.sync.mode == "staged"),
+            "host",
+            PHASES,
+        ),
+    ]
+
+
+def _of_generator(layouts: Layouts, config: Config, synced_bytes: int, longest: int) -> list[Item]:
+    settings, text, colocated = config.generator, layouts.model.config.get_text_config(), config.launch.colocate
+    base = sum(each.nbytes for each in layouts.model.parameters() if not each.requires_grad) // settings.tp
+    rows = min(settings.batch or BUILTIN_BATCH, -(-config.rollout.prompts // settings.replicas) * config.rollout.n)
+    ways = (
+        1
+        if getattr(text, "kv_lora_rank", None)
+        else min(settings.tp, getattr(text, "num_key_value_heads", None) or settings.tp)
+    )
+    cache = rows * longest * cache_bytes_a_token(layouts.model.config, layouts.dtype.itemsize) // ways
+    kept = settings.engine == "vllm" and not colocated
+    return [
+        Item("generator", "weights", synced_bytes + base, "device", ("generate", "sync") if colocated else PHASES),
+        Item("generator", f"KV cache of {rows} x {longest} tokens", cache, "device", PHASES if kept else ("generate",)),
+        Item("generator", "sync buffers, at most", parse_budget(config.sync.budget), "host", ("sync",)),
+    ]

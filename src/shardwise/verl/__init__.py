@@ -1,0 +1,1 @@
+"""The arguments of `python -m verl.trainer.main_ppo`, as a shardwise config."""
