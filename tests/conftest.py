@@ -11,6 +11,8 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     GLOO_SOCKET_IFNAME="lo",
     TOKENIZERS_PARALLELISM="false",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
 )
 os.environ.pop("SHARDWISE_SECRET", None)
 
@@ -46,10 +48,13 @@ def tiny(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("models")
 
-    def folder(architecture="llama"):
-        if not (root / architecture).exists():
-            models.save_tiny(architecture, root / architecture)
-        return root / architecture
+    def folder(architecture="llama", **changes):
+        path = root / "-".join([architecture, *(f"{key}{value}" for key, value in changes.items())])
+        if not path.exists() and architecture == "qwen2_5_vl":
+            models.save_tiny_vision(path)
+        elif not path.exists():
+            models.save_tiny(architecture, path, **changes)
+        return path
 
     return folder
 

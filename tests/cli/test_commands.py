@@ -23,7 +23,7 @@ def test_a_dry_run_prints_every_row_and_reads_no_weights(tmp_path, tiny):
 @pytest.mark.parametrize(
     ("row", "setting", "message"),
     [
-        ({"prompt": "x" * 200}, "run.seed=0", "line 8: 206 tokens of prompt and rollout.max_new_tokens=9 do not fit"),
+        ({"prompt": "x" * 200}, "run.seed=0", "line 8: a prompt of 206 tokens is longer than the 91 tokens"),
         ({"prompt": "x"}, "reward=exact_match", "line 8: the reward exact_match needs an answer"),
         ({"prompt": "x", "answer": "none"}, "reward=last_number", "line 8: the reward last_number needs a number"),
         ({"prompt": [{"role": "user", "content": "x"}]}, "data.template=raw", "line 8: chat messages need a template"),

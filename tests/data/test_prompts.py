@@ -1,80 +1,21 @@
-import gzip
+from unittest import mock
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from shardwise import InputError
-from shardwise.data.batching import cut_micro_batches
-from shardwise.data.examples import Example, read_examples
-from shardwise.data.prompts import Renderer, take
-from shardwise.data.rollout import Rollout, Sample, sample_seed
+from shardwise.data.examples import Example
+from shardwise.data.lengths import Limit, fit
+from shardwise.data.order import take
+from shardwise.data.prompts import Renderer
+from shardwise.data.rollout import sample_seed
 from shardwise.data.settings import DataSettings
 from tests.support import models
-
-CLEAN = '{"prompt": "caf\u00e9?", "answer": 1.50}\n{"prompt": [{"role": "user", "content": "b"}], "answer": "007"}\n'
-EXPECTED = [("caf\u00e9?", "1.50"), ([{"role": "user", "content": "b"}], "007")]
-
-
-def read(tmp_path, content, **settings):
-    (tmp_path / "p.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [each[1:3] for each in read_examples(tmp_path / "p.jsonl", DataSettings("p", **settings))]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN,
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")),
-        CLEAN.replace("\n", "\r\n\r\n"),
-        gzip.compress(CLEAN.encode(), mtime=0),
-        "[" + CLEAN.replace("\n", ",\n", 1) + "]",
-        CLEAN.replace("prompt", "Question").replace("answer", "ANSWER").replace("user", " User"),
-    ],
-    ids=range(9),
-)
-def test_files_as_people_save_them(tmp_path, content):
-    assert read(tmp_path, content) == EXPECTED
-
-
-def test_parquet(tmp_path):
-    messages = [{"role": "user", "content": "b"}]
-    pyarrow.parquet.write_table(pyarrow.table({"chat": [messages], "answer": [7]}), tmp_path / "t.parquet")
-    content = (tmp_path / "t.parquet").read_bytes()
-    assert read(tmp_path, content, prompt_column="chat") == [(messages, "7")]
-    with pytest.raises(InputError, match="not a whole parquet file"):
-        read(tmp_path, content[:-20])
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (CLEAN + '\n{"prompt": "cut\n{"prompt": "x"}', "line 4: not valid JSON"),
-        (CLEAN + '{"answer": "1"}', "line 3: the column 'prompt' is missing"),
-        (CLEAN + '{"prompt": 5}', "line 3: 'prompt' must be a string"),
-        (CLEAN + '"text"', "line 3: a row must be an object"),
-        ('{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' is there twice"),
-        ('{"text": "a"}', "no column 'prompt', only text; set data.prompt_column"),
-        ('{"question": "a", "problem": "b"}', "any of question, problem could be the prompt"),
-        (CLEAN.encode() + b'{"prompt": "\xff"}', "line 3: not valid utf-8"),
-        ("\n", "has no rows"),
-        ("[" * 100_000, "line 1"),
-    ],
-    ids=range(10),
-)
-def test_a_bad_row_is_named(tmp_path, content, message):
-    with pytest.raises(InputError) as refusal:
-        read(tmp_path, content)
-    assert message in str(refusal.value)
 
 
 @pytest.mark.parametrize(("template", "prompt"), [("model", "hi"), ("raw", "hi"), ("raw", "<bos>hi")])
 def test_there_is_one_bos(template, prompt):
-    (tokens,) = Renderer(models.tokenizer(), DataSettings("p", template=template)).tokens(
-        [Example("", prompt, None, {})]
-    )
+    renderer = Renderer(models.tokenizer(), DataSettings("p", template=template))
+    ((_, tokens, _),) = renderer.render([Example("", prompt, None, {})])
     assert tokens[0] == 0
     assert tokens.count(0) == 1
 
@@ -123,13 +64,29 @@ def test_seeds_do_not_collide():
     assert len(seeds) == 12**4
 
 
-@given(st.lists(st.integers(1, 30), max_size=30), st.integers(1, 4), st.integers(30, 90))
-def test_micro_batches_fit_are_balanced_and_lose_nothing(lengths, ranks, budget):
-    samples = [Sample(Rollout((0,) * n, (), (), (), "eos", None, 0), index) for index, n in enumerate(lengths)]
-    by_rank = cut_micro_batches(samples, ranks, budget)
-    batches = [batch for batches in by_rank for batch in batches]
-    assert sorted(sample.advantage for batch in batches for sample in batch) == list(range(len(lengths)))
-    assert all(len(batch) * len(sample.rollout) <= budget for batch in batches for sample in batch)
-    assert len({len(batches) for batches in by_rank}) == 1
-    loads = [sum(len(sample.rollout) for batch in batches for sample in batch) for batches in by_rank]
-    assert max(loads) - min(loads) <= max(lengths, default=0)
+def fitted(overlong, *prompts):
+    renderer = Renderer(models.tokenizer(), DataSettings("p", template="raw", overlong=overlong))
+    examples = [Example(f"row {at}", prompt, None, {}) for at, prompt in enumerate(prompts)]
+    kept, longest, count = fit(examples, renderer, Limit(5, "the test"), overlong)
+    return [renderer.truncated(each, 5).text for each in renderer.render(kept)], longest, count
+
+
+@pytest.mark.parametrize(
+    ("overlong", "kept"),
+    [("drop", []), ("truncate_left", ["defgh"]), ("truncate_right", ["<bos>abcd"]), ("truncate_middle", ["<bos>afgh"])],
+)
+def test_overlong_prompts_are_counted(caplog, overlong, kept):
+    assert fitted(overlong, "abcd", "abcdefgh") == (["abcd", *kept], 5, 1)
+    assert "1 of 2 prompts are longer than 5 tokens" in caplog.text
+
+
+def test_an_overlong_prompt_far_into_a_file_is_refused():
+    with pytest.raises(InputError, match="row 3000: a prompt of 6 tokens is longer than the 5 tokens that the test"):
+        fitted("refuse", *["ab"] * 3000, "abcde")
+
+
+def test_short_prompts_of_a_large_file_are_not_tokenised():
+    renderer = Renderer(models.tokenizer(), DataSettings("p"))
+    with mock.patch.object(renderer, "text", wraps=renderer.text) as rendered:
+        fit([Example("", f"{at}+1", None, {}) for at in range(20_000)], renderer, Limit(100, ""), "refuse")
+    assert rendered.call_count < 1100

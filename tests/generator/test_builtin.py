@@ -1,14 +1,19 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from shardwise.generator.sampling import draw
 
 from shardwise import Publisher, RunError
 from shardwise.data.rollout import Request, Sampling
-from shardwise.generator.builtin import BuiltinEngine
+from shardwise.generator.builtin.decoders import PaddedDecoder, SlotDecoder
+from shardwise.generator.builtin.sampling import draw, likeliest_only
+from shardwise.generator.builtin.scheduler import sample
 from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
 from shardwise.generator.worker import GeneratorWorker
+from shardwise.model import packed
 from shardwise.model.files import read_facts
+from shardwise.model.settings import LoraSettings, ModelSettings
 from tests.support import models
 
 SAMPLING = Sampling(0.7, 14, 46, (1, 2), ())
@@ -19,16 +24,25 @@ REQUESTS = [
 ]
 
 
-def generate(model, sampling=SAMPLING, rows=64):
-    groups = BuiltinEngine(model, rows, models.tokenizer().decode).generate(REQUESTS, sampling, 7)
-    return [rollout for group in groups for rollout in group]
+def flattened(finished):
+    return [rollout for _, group in sorted(finished) for rollout in group]
+
+
+def decoder_for(model):
+    model = copy.deepcopy(model)
+    return PaddedDecoder(model) if packed.switch_on(model, model.device, model.dtype) else SlotDecoder(model, None)
+
+
+def generate(model, sampling=SAMPLING, rows=64, decoder=None):
+    return flattened(sample(decoder or decoder_for(model), REQUESTS, sampling, 7, rows, models.tokenizer().decode))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "mamba"])
 def test_decoding_in_a_batch_equals_one_pass_over_each_sample(architecture):
     model = models.build(architecture)
     rollouts = generate(model)
-    assert [each.response for each in generate(model, rows=1)] == [each.response for each in rollouts]
+    for rows in (1, 5):
+        assert [each.response for each in generate(model, rows=rows)] == [each.response for each in rollouts]
     assert len({len(each.response) for each in rollouts}) > 1
     for rollout in rollouts:
         logits = model(torch.tensor([rollout.prompt + rollout.response])).logits[0, len(rollout.prompt) - 1 : -1]
@@ -37,18 +51,37 @@ def test_decoding_in_a_batch_equals_one_pass_over_each_sample(architecture):
 
 
 def test_a_model_without_a_cache_gives_the_same_samples():
-    engine = BuiltinEngine(models.build(), 64, str)
-    expected = [each.response for each in engine.generate(REQUESTS, SAMPLING, 0)[2]]
-    engine._cache_name = None
-    assert [each.response for each in engine.generate(REQUESTS, SAMPLING, 0)[2]] == expected
+    decoder = PaddedDecoder(model := models.build())
+    decoder._cache_name = None
+    assert [each.response for each in generate(model, decoder=decoder)] == [each.response for each in generate(model)]
+
+
+def inputs_of(rows):
+    decoder, shapes = decoder_for(models.build()), []
+    decoder._model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    return generate(None, rows=rows, decoder=decoder), shapes
 
 
 def test_a_prompt_is_read_once_and_finished_rows_leave():
-    model, shapes = models.build(), []
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
-    rollouts = generate(model)
-    assert shapes[0] == (3, 8)
+    rollouts, shapes = inputs_of(64)
+    assert shapes[0] == (1, 8 + 1 + 2)  # even the prompts' common first token is there once
     assert sum(shape.numel() for shape in shapes[1:]) == sum(len(each.response) - 1 for each in rollouts)
+
+
+def test_a_finished_row_makes_room_before_the_others_end():
+    requests = [Request((0, 5 + seed), (seed,)) for seed in range(20)]
+    decoder, sizes = decoder_for(models.build()), []
+    advance = decoder.advance
+    decoder.advance = lambda tokens: sizes.append(len(tokens)) or advance(tokens)
+    lengths = [len(each.response) for each in flattened(sample(decoder, requests, SAMPLING, 0, 4, str))]
+    in_turns = sum(max(lengths[start : start + 4]) - 1 for start in range(0, 20, 4))
+    assert (max(sizes), len(sizes) < in_turns) == (4, True)
+
+
+def test_top_k_and_top_p_keep_the_likeliest():
+    logprobs = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
+    assert likeliest_only(logprobs, 2, 1.0).exp()[0].tolist() == pytest.approx([0, 4 / 7, 0, 3 / 7])
+    assert likeliest_only(logprobs, None, 0.75).exp()[0].tolist() == pytest.approx([0, 4 / 9, 2 / 9, 3 / 9])
 
 
 def test_either_eos_of_the_generation_config_is_a_stop(tiny):
@@ -74,20 +107,18 @@ def test_draws_follow_the_distribution():
     assert counts[1] == 0
 
 
-@pytest.mark.parametrize("architecture", ["gemma", "qwen3_moe"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma", "qwen3_moe", "mixtral"])
 def test_a_synced_generator_equals_a_fresh_one_and_serves_only_the_version_it_holds(tiny, architecture):
-    worker = GeneratorWorker(GeneratorSetup(str(tiny(architecture)), "auto", GeneratorSettings(), "generator", 0))
+    model = ModelSettings(str(tiny(architecture)))
+    worker = GeneratorWorker(GeneratorSetup(model, GeneratorSettings(), LoraSettings(), "generator", [0], 1 << 20, 99))
     trained = models.build(architecture, seed=1)
     with Publisher(trained, "127.0.0.1:0") as publisher:
-        worker.subscribe(publisher.address, 1 << 20)
         with pytest.raises(RunError, match="holds None"):
             worker.generate(REQUESTS, SAMPLING, 7)
         for version in (6, 7):
             trained.load_state_dict(models.build(architecture, seed=version).state_dict())
             publisher.push(version)
-            worker.pull(version, 10)
-            groups = worker.generate(REQUESTS, SAMPLING, version)
-        worker._subscriber.close()
-    assert [rollout for group in groups for rollout in group] == generate(
-        models.build(architecture, seed=7).requires_grad_(False)
-    )
+            worker.pull(publisher.address, version, 10)
+            rollouts = flattened(worker.generate(REQUESTS, SAMPLING, version))
+        worker.disconnect()
+    assert rollouts == generate(models.build(architecture, seed=7).requires_grad_(False))

@@ -1,7 +1,5 @@
-import os
 import signal
 import subprocess
-import time
 from functools import wraps
 from pathlib import Path
 
@@ -12,28 +10,6 @@ import torch
 from shardwise.trainer.learner import Learner
 from tests.support.runs import REWARDS, alive
 from tests.sync.support import until
-
-ENDLESS = ("run.steps=99999", "trainer.ranks=2")
-
-
-@pytest.mark.parametrize("worker", ["trainer rank 0", "trainer rank 1", "generator 0", "reward worker 0"])
-def test_a_dead_worker_ends_the_run_and_is_named(runs, worker):
-    with runs.start(runs.arguments("run", *ENDLESS)) as driver:
-        until(lambda: len(runs.lines("run")) > 1)
-        workers = psutil.Process(driver.pid).children()
-        os.kill(runs.pid_of(worker), signal.SIGKILL)
-        outcome = driver.result(10)
-        assert (outcome.code, alive(workers)) == (1, [])
-    assert f"shardwise: {worker} was killed by SIGKILL" in outcome.err
-
-
-def test_a_stopped_worker_runs_into_the_deadline(runs):
-    with runs.start(runs.arguments("run", "run.steps=99999", "launch.timeout=5")) as driver:
-        until(lambda: runs.lines("run"))
-        os.kill(runs.pid_of("generator 0"), signal.SIGSTOP)
-        outcome = driver.result(30)
-    assert outcome.code == 1
-    assert "generator 0 took over 5 s" in outcome.err
 
 
 def as_in_a_terminal():
@@ -60,31 +36,6 @@ def test_the_installed_command_leaves_nothing_behind(runs, number, code):
     assert (driver.returncode, len(workers), listening) == (code, 3, {"127.0.0.1"})
     assert (out, "noise from the reward" in err, "Traceback" in err) == ("", True, False)
     assert set(Path("/dev/shm").iterdir()) == shared_memory
-
-
-@pytest.mark.parametrize(
-    ("function", "code", "message"),
-    [
-        ("raises", 1, "prompts.jsonl, line 1: KeyError: 'absent'"),
-        ("not_a_number", 1, "gave nan on"),
-        ("forgets_to_return", 1, "gave None on"),
-        ("hangs", 1, "prompts.jsonl, line 1 (scoring.timeout)"),
-        ("exits", 1, "reward worker 0 exited with code 3"),
-        ("vowel", 2, "did you mean vowels?"),
-    ],
-)
-def test_a_failing_reward_is_never_a_zero(runs, function, code, message):
-    started = time.time()
-    outcome = runs.attempt("run", f"reward={REWARDS}:{function}", "scoring.timeout=1", "data.shuffle=false")
-    assert (outcome.code, runs.lines("run")) == (code, [])
-    assert message in outcome.err
-    assert "Traceback" not in outcome.err
-    sleepers = [
-        p
-        for p in psutil.process_iter(["cmdline"])
-        if p.info["cmdline"] == ["sleep", "600"] and p.create_time() > started - 1
-    ]
-    assert not alive(sleepers)
 
 
 def allocate_too_much():

@@ -87,7 +87,7 @@ def test_a_resume_on_another_layout_agrees_within_rounding(runs, undisturbed):
     [
         ((TrainerWorker, "load", 1), signal.SIGTERM, []),
         ((GeneratorWorker, "generate", 3), signal.SIGTERM, [2]),
-        ((RewardWorker, "score", 20), signal.SIGUSR1, [2]),
+        ((RewardWorker, "_call", 20), signal.SIGUSR1, [2]),
         ((TrainerWorker, "step", 3), signal.SIGUSR1, [3]),
         ((TrainerWorker, "push", 3), signal.SIGTERM, [2]),
     ],

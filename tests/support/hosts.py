@@ -37,6 +37,11 @@ class Host(NamedTuple):
     def bytes_sent(self):
         return json.loads(_run(f"ip -n {self.name} -j -s link show eth0"))[0]["stats64"]["tx"]["bytes"]
 
+    def packets_with_no_route(self):
+        """How often anything here has tried to reach an address beyond the tests' hosts."""
+        names, counts, *_ = map(str.split, _run(f"ip netns exec {self.name} cat /proc/net/snmp").splitlines())
+        return int(counts[names.index("OutNoRoutes")])
+
     def set_link(self, state):
         _run(f"ip -n {self.name} link set eth0 {state}")
 

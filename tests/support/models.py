@@ -1,5 +1,6 @@
 """Tiny random-weight models, with a tokenizer of one token a character."""
 
+import json
 import string
 
 import torch
@@ -29,6 +30,13 @@ _COMMON = {
     "pad_token_id": None,
 }
 _SPECIFIC = {
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "first_k_dense_replace": 1},
+        **{"q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16},
+        **{"n_group": 1, "topk_group": 1, "num_key_value_heads": 2, "head_dim": 8},
+    },
+    "bloom": {"num_key_value_heads": 2},
+    "granite": {"logits_scaling": 3.0},
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {},
@@ -41,7 +49,7 @@ _SPECIFIC = {
     "olmo_hybrid": {"num_hidden_layers": 4},
     "sarvam_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
     "gpt2": {"max_position_embeddings": 512},
-    "gpt_neox": {},
+    "gpt_neox": {"num_key_value_heads": 2},
     "mamba": {"state_size": 4},
 }
 
@@ -92,3 +100,31 @@ def shard(model, **options):
 def logits(model):
     with torch.no_grad():
         return model(torch.arange(3, 20)[None]).logits
+
+
+VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+VISION_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role[0] }}:{% for part in message.content %}"
+    "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}\n{% endfor %}a:"
+)
+
+
+def save_tiny_vision(folder):
+    """Qwen2.5-VL."""
+    words = tokenizer()
+    words.add_tokens(VISION_TOKENS, special_tokens=True)
+    words.chat_template = VISION_TEMPLATE
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 64}
+    settings = transformers.Qwen2_5_VLConfig(
+        text_config={**_COMMON, "rope_parameters": rope},
+        vision_config={**tower, "fullatt_block_indexes": [1], "window_size": 56, "initializer_range": 0.08},
+        **dict(zip(names, words.convert_tokens_to_ids(VISION_TOKENS), strict=True)),
+    )
+    torch.manual_seed(0)
+    transformers.Qwen2_5_VLForConditionalGeneration(settings).save_pretrained(folder)
+    words.save_pretrained(folder)
+    processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 140 * 140}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))

@@ -1,9 +1,12 @@
-"""Reward functions for the tests' runs."""
+"""Reward functions and other plug-ins for the tests' runs."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import time
+import urllib.request
+from pathlib import Path
 
 
 def vowels(completion, row):
@@ -39,3 +42,33 @@ def not_a_number(completion, row):
 
 def forgets_to_return(completion, row):
     pass
+
+
+def in_parts(completion, row):
+    return {"even": len(completion) % 2 == 0, "vowels": vowels(completion, row)}
+
+
+def leaves_a_mark(completion, row):
+    Path(os.environ["PIDS"], "scored").touch()
+    return vowels(completion, row)
+
+
+def asks(completion, row, port):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return float(direct.open(f"http://127.0.0.1:{port}", completion.encode()).read())
+
+
+async def asks_async(completion, row, port):
+    return await asyncio.to_thread(asks, completion, row, port)
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info, scale=1):
+    return {"score": scale * vowels(solution_str, None), "acc": len(solution_str) % 2, "pred": ground_truth}
+
+
+def own_advantage(rewards, lengths):
+    return 2 * (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+
+
+def own_loss(tokens, settings):
+    return -3 * tokens.advantages * tokens.logprobs

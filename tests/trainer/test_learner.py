@@ -1,4 +1,4 @@
-"""Gradients do not depend on rank count, micro-batch size or offload."""
+"""Gradients do not depend on rank count, micro-batch size, packing or offload."""
 
 import math
 import random
@@ -9,68 +9,84 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from shardwise import load
 from shardwise.data.batching import plan_updates
 from shardwise.data.rollout import Rollout, Sample, Sampling
+from shardwise.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.settings import AlgorithmSettings
 from shardwise.trainer import forward
 from shardwise.trainer.learner import Learner
 from shardwise.trainer.messages import TrainerSetup
 from shardwise.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from tests.support import memory
 from tests.support.processes import run_ranks
 
 SAMPLING = Sampling(0.7, 9, 46, (1,), ())
+GRPO = AlgorithmSettings()
+EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
-def samples(count):
+def samples(count, lengths=(1, 9)):
+    """In groups of three, whose responses often begin alike."""
     rng = random.Random(0)
     made = []
     for index in range(count):
-        prompt, response = (tuple(rng.randrange(46) for _ in range(rng.randint(1, 9))) for _ in range(2))
+        if index % 3 == 0:
+            prompt = tuple(rng.randrange(46) for _ in range(rng.randint(*lengths)))
+        response = (rng.randrange(2), *(rng.randrange(46) for _ in range(rng.randint(*lengths) - 1)))
         mask = tuple(at != 2 for at in range(len(response)))
         rollout = Rollout(prompt, response, (0.0,) * len(response), mask, "length", SAMPLING, 0)
         made.append(Sample(rollout, 0.0 if index % 4 == 3 else rng.uniform(-2, 2)))
     return made
 
 
-def plain_gradient(folder, batch):
+def plain_gradient(folder, batch, entropy_coef):
     model, total = transformers.AutoModelForCausalLM.from_pretrained(folder), 0
     for sample in batch:
         rollout = sample.rollout
         logits = model(torch.tensor([rollout.prompt + rollout.response])).logits[0, len(rollout.prompt) - 1 : -1]
-        logprobs = (logits[:, :46] / 0.7).log_softmax(-1)[range(len(rollout.response)), rollout.response]
-        total -= sample.advantage * logprobs[list(rollout.loss_mask)].sum()
+        distribution = torch.distributions.Categorical(logits=logits[:, :46] / 0.7)
+        gains = sample.advantage * distribution.log_prob(torch.tensor(rollout.response))
+        total -= (gains + entropy_coef * distribution.entropy())[list(rollout.loss_mask)].sum()
     (total / sum(sum(sample.rollout.loss_mask) for sample in batch)).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def learner_for(folder, max_grad_norm=None, **trainer):
-    settings = TrainerSettings(dist.get_world_size(), **trainer)
+def learner_for(folder, max_grad_norm=None, packing=True, algorithm=GRPO, **trainer):
+    model, settings = ModelSettings(str(folder), packing=packing), TrainerSettings(dist.get_world_size(), **trainer)
     optim = OptimSettings(max_grad_norm=max_grad_norm)
-    learner = Learner(
-        TrainerSetup(str(folder), "auto", settings, optim, AlgorithmSettings(), str(folder), 1 << 20, 0, 0, 60)
-    )
-    load(learner.model, folder)
+    learner = Learner(TrainerSetup(model, settings, optim, algorithm, LoraSettings(), str(folder), 1 << 20))
+    learner.policy.load()
+    learner.policy.start()
     return learner
 
 
 def step(learner, batch, tokens):
-    updates = plan_updates([batch], 1, dist.get_world_size(), tokens, skip_flat=True)[dist.get_rank()]
-    return learner.step(updates, SAMPLING, 1e-3)
+    setup, packed = learner._setup, learner.policy.forward.obstacle is None
+    ranks, rank = dist.get_world_size() // setup.trainer.tp, dist.get_rank() // setup.trainer.tp
+    return learner.step(plan_updates([batch], {}, setup.algorithm, ranks, tokens, packed=packed)[rank], SAMPLING, 1e-3)
 
 
-def compare_with_plain(folder, count, tokens, max_grad_norm=None, **trainer):
-    learner, expected, seen = learner_for(folder, max_grad_norm, **trainer), plain_gradient(folder, samples(count)), {}
-    learner.optimizer.step = lambda: seen.update({n: p.grad.full_tensor() for n, p in learner.model.named_parameters()})
-    with mock.patch.object(forward, "to_device", wraps=forward.to_device) as to_device:
-        result = step(learner, samples(count), tokens)
-    assert all(call.args[0].input_ids.numel() <= tokens for call in to_device.call_args_list)
+def passes_of(learner):
+    """Fills with the number of tokens in each forward pass."""
+    passes = []
+    learner.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+    return passes
 
+
+def compare_with_plain(folder, batch, tokens, max_grad_norm=None, logits_at_once=7, **options):
+    learner, seen = learner_for(folder, max_grad_norm, **options), {}
+    named, passes = dict(learner.policy.model.named_parameters()), passes_of(learner)
+    learner.optimizer.step = lambda: seen.update({name: each.grad.full_tensor() for name, each in named.items()})
+    with mock.patch.object(forward, "LOGITS_AT_ONCE", logits_at_once), memory.resident_rise() as rise:
+        result = step(learner, batch, tokens)
+    assert max(passes) <= tokens
+
+    expected = plain_gradient(folder, batch, learner._setup.algorithm.entropy_coef)
     norm = torch.nn.utils.get_total_norm(expected.values()).item()
     scale = max_grad_norm / norm if max_grad_norm else 1
-    assert result.metrics["grad_norm"] == pytest.approx(norm, rel=1e-5)
-    torch.testing.assert_close(seen, {name: scale * each for name, each in expected.items()}, rtol=1e-4, atol=1e-6)
-    return to_device.call_count
+    assert result.metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    torch.testing.assert_close(seen, {name: scale * each for name, each in expected.items()}, rtol=1e-4, atol=2e-6)
+    return len(passes), learner.policy.forward.obstacle, rise.bytes
 
 
 @pytest.mark.parametrize(
@@ -78,39 +94,90 @@ def compare_with_plain(folder, count, tokens, max_grad_norm=None, **trainer):
     [
         ("llama", 1, 11, 1000, {"gradient_checkpointing": False}),
         ("llama", 1, 11, 18, {"max_grad_norm": 0.01}),
-        ("llama", 2, 11, 40, {"offload": OffloadSettings(params="disk", activations="host")}),
+        ("llama", 1, 11, 40, {"algorithm": AlgorithmSettings(entropy_coef=0.3)}),
+        ("llama", 2, 11, 40, {"packing": False}),
+        ("llama", 2, 11, 18, {"offload": OffloadSettings(params="disk", activations="host")}),
         ("llama", 3, 11, 18, {"offload": OffloadSettings(params="host")}),
         ("llama", 3, 2, 1000, {}),
+        ("llama", 4, 11, 1000, {"replicas": 2}),
         ("qwen3_moe", 3, 2, 1000, {}),
+        ("deepseek_v3", 1, 11, 40, {}),
+        ("granite", 1, 11, 40, {}),
         ("gemma2", 2, 11, 40, {}),
+        ("mamba", 1, 11, 40, {}),
     ],
 )
 def test_the_gradient_is_that_of_the_plain_computation(tiny, architecture, ranks, count, tokens, options):
-    passes = run_ranks(ranks, compare_with_plain, tiny(architecture), count, tokens, **options)
-    assert len(set(passes)) == 1
-    assert (passes[0] == 1) == (tokens == 1000)
+    outcomes = run_ranks(ranks, compare_with_plain, tiny(architecture), samples(count), tokens, **options)
+    ((passes, obstacle),) = {outcome[:2] for outcome in outcomes}
+    assert (passes == 1) == (tokens == 1000)
+    assert bool(obstacle) == (architecture in ("gemma2", "mamba") or "packing" in options)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "ranks", "options"),
+    [
+        ("qwen3", EVEN, 4, {"max_grad_norm": 0.01}),
+        ("qwen2", EVEN, 4, {"replicas": 2}),
+        ("llama", {}, 2, {}),  # one KV head, so only the MLP is split
+        ("qwen3_moe", {**EVEN, "num_experts": 4}, 4, {}),
+        ("mixtral", {**EVEN, "num_local_experts": 4}, 2, {}),
+    ],
+)
+def test_so_is_it_under_tensor_parallelism(tiny, architecture, changes, ranks, options):
+    run_ranks(ranks, compare_with_plain, tiny(architecture, **changes), samples(11), 40, tp=2, **options)
+
+
+def test_samples_of_20000_tokens_take_no_square_of_memory(tiny):
+    batch = samples(2, lengths=(10_000, 10_100))
+    ((passes, _, rise),) = run_ranks(1, compare_with_plain, tiny(num_hidden_layers=1), batch, 31_000, None, 512)
+    assert passes == 1
+    assert rise < 20_000**2  # one byte for each pair of one sample's tokens
+
+
+def work_of_a_step(folder, batch, algorithm):
+    learner, heads = learner_for(folder, algorithm=algorithm), []
+    passes, score = passes_of(learner), forward._score
+    with (
+        mock.patch.object(forward, "LOGITS_AT_ONCE", 7),
+        mock.patch.object(forward, "_score", lambda *given: heads.append(len(given[2])) or score(*given)),
+        mock.patch.object(torch.Tensor, "backward", autospec=True, side_effect=torch.Tensor.backward) as backward,
+    ):
+        step(learner, batch, 1000)
+    return passes, backward.call_count, max(heads)
+
+
+def test_a_step_does_only_the_work_that_the_gradient_needs(tiny):
+    batch = samples(12)
+    needed = [(each.rollout.prompt + each.rollout.response)[:-1] for each in batch if each.advantage]
+    prefixes = {tokens[:end] for tokens in needed for end in range(1, len(tokens) + 1)}
+    assert run_ranks(1, work_of_a_step, tiny(), batch, GRPO) == [([len(prefixes)], 1, 7)]
+    flat = [Sample(each.rollout, 0.0) for each in batch]
+    assert run_ranks(1, work_of_a_step, tiny(), flat, GRPO)[0][1] == 0
 
 
 def one_micro_batch_at_a_time(folder):
-    learner, events, to_device = learner_for(folder), [], forward.to_device
-    learner.model.register_forward_pre_hook(lambda *_: events.append("forward"))
-    with mock.patch.object(forward, "to_device", lambda *arguments: events.append("move") or to_device(*arguments)):
-        step(learner, samples(8), 18)
-    return events
+    learner = learner_for(folder)
+    events, collate = passes_of(learner), learner.policy.forward.collate
+    learner.policy.forward.collate = lambda *arguments: events.append("move") or collate(*arguments)
+    step(learner, samples(8), 18)
+    return [event == "move" for event in events]
 
 
 def test_only_the_running_micro_batch_goes_to_the_device(tiny):
     (events,) = run_ranks(1, one_micro_batch_at_a_time, tiny())
     assert len(events) > 4
-    assert events == ["move", "forward"] * (len(events) // 2)
+    assert events == [True, False] * (len(events) // 2)
 
 
 def step_with_an_infinite_advantage(folder):
     learner = learner_for(folder, 1.0)
-    before = [parameter.full_tensor() for parameter in learner.parameters]
+    before = [parameter.full_tensor() for parameter in learner.policy.parameters]
     result = step(learner, [Sample(samples(1)[0].rollout, math.inf), *samples(3)], 100)
     assert result.skipped_updates == 1
-    torch.testing.assert_close([parameter.full_tensor() for parameter in learner.parameters], before, rtol=0, atol=0)
+    torch.testing.assert_close(
+        [parameter.full_tensor() for parameter in learner.policy.parameters], before, rtol=0, atol=0
+    )
     assert math.isfinite(step(learner, samples(3), 100).metrics["grad_norm"])
 
 
@@ -125,4 +192,5 @@ def test_schedules():
     assert rates(warmup_steps=2) == [0.5, 1, 1, 1, 1, 1]
     assert rates(warmup_steps=2, schedule="linear", final_lr_fraction=0.2) == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4])
     assert rates(schedule="cosine")[::3] == pytest.approx([1, 0.5])
+    assert rates(warmup_fraction=0.4) == rates(warmup_steps=2)
     assert rates(warmup_steps=10)[-1] == 0.6

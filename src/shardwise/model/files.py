@@ -69,7 +69,7 @@ def has_vision(config: Any) -> bool:
     )
 
 
-def read_facts(folder: Path) -> ModelFacts:
+def read_facts(folder: Path, context: int | None = None) -> ModelFacts:
     import transformers
 
     config = read_config(folder)
@@ -89,7 +89,9 @@ def read_facts(folder: Path) -> ModelFacts:
     vocabulary = min(max(tokenizer.get_vocab().values()) + 1, text.vocab_size)
     placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")}
     banned = tuple(sorted(each for each in placeholders if each is not None and each < vocabulary))
-    context = getattr(text, "max_position_embeddings", None)
+    if context and (getattr(text, "rope_parameters", None) or {}).get("rope_type") not in ("default", "llama3"):
+        raise InputError("model.context: this model's positions depend on its own max_position_embeddings")
+    context = context or getattr(text, "max_position_embeddings", None)
     return ModelFacts(tokenizer, tuple(sorted(eos_ids)), vocabulary, context, banned, has_vision(config))
 
 

@@ -9,6 +9,9 @@ class ModelSettings(Section, frozen=True):
         Literal["auto", "float32", "bfloat16"],
         doc("what trainer and generator compute in; `auto` is bfloat16 on an accelerator. Masters are always fp32"),
     ] = "auto"
+    context: Annotated[
+        Count | None, doc("most tokens in a sample, in place of a rotary model's `max_position_embeddings`")
+    ] = None
     packing: Annotated[bool, doc("pack sequences and share their prompts, if the model allows it")] = True
     image_options: Annotated[dict[str, Any], doc("settings for the image processor, such as `max_pixels`")] = {}  # noqa: RUF012
 

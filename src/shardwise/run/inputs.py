@@ -71,7 +71,7 @@ def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
         if weights and not config.run.dry
         else files.locate(config.model.path, files.COMPANIONS)
     )
-    facts = files.read_facts(folder)
+    facts = files.read_facts(folder, config.model.context)
     renderer, rollout = _renderer(config, folder, facts), config.rollout
     sampling = Sampling(
         rollout.temperature,

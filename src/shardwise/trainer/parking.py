@@ -28,6 +28,8 @@ class Parking:
         for storage, place in zip(storages, self._space.split([each.nbytes() for each in storages]), strict=True):
             _copy(place, _bytes_of(storage))
             self._parked.append((storage, place))
+            if not storage.resizable():  # a direct push has moved it into shared memory
+                storage._swap_data_ptr_(torch.UntypedStorage(len(place)))  # type: ignore[attr-defined]
             storage.resize_(0)
         device.return_freed_memory()
 

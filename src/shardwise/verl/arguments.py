@@ -1,5 +1,6 @@
 """Hydra's overrides, with a record of which have been read."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -72,8 +73,6 @@ def _value(key: str, text: str) -> Any:
     if text.lower() in ("yes", "no", "on", "off") or re.fullmatch(r"0[\d_]+|[\d-]+-\d+|[\d:]+:\d+", text):
         return text  # only YAML takes these for something else
     if text[:1] in "[{'\"" or re.fullmatch(r"[\w.+-]+", text):
-        try:
+        with contextlib.suppress(InputError, yaml.YAMLError):  # Hydra has escapes that YAML has not
             return read_yaml(re.sub(r"(?<=\w):(?=\S)", ": ", text) if text.startswith("{") else text, key)
-        except yaml.YAMLError:
-            raise InputError(f"{key}: cannot read the value {text}") from None
     return text

@@ -67,7 +67,6 @@ ONLY = {
     "~.actor.optim.num_cycles": ((0.5,), "a cosine schedule falls once"),
     "~.actor.freeze_vision_tower": (_OFF, "the whole model is trained, or else LoRA adapters on its language model"),
     "~.actor.loss_scale_factor": (_OFF, "the loss is scaled by the longest response"),
-    "~.model.override_config.max_position_embeddings": (_OFF, "change the model's config.json instead"),
     "~.model.*_path": (_OFF, "config, tokenizer and weights all come from actor_rollout_ref.model.path"),
     "~.model.exclude_modules": (_OFF, "name the modules to adapt in actor_rollout_ref.model.target_modules"),
     "~.model.custom_chat_template": (_OFF, "put it in a file, and pass shardwise.data.template=FILE"),

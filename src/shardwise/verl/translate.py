@@ -198,6 +198,7 @@ def _model(given: Arguments) -> Values:
     return {
         "model.path": path,
         "model.dtype": min(dtypes, default="auto"),
+        "model.context": given.get(f"{_MODEL}.override_config.max_position_embeddings", kind=int),
         "model.image_options": given.under("data.mm_processor_kwargs") or None,
         **(
             {"lora.rank": rank, "lora.alpha": alpha, "lora.targets": None if targets == "all-linear" else targets}
@@ -251,7 +252,7 @@ def _layout(given: Arguments, longest: int) -> Values:
     tp, shards = tp if engine == "vllm" else 1, given.get(f"{_ACTOR}.fsdp_config.fsdp_size", default=-1)
     if min(ranks, tp) < 1 or ranks % tp:
         raise InputError(
-            f"{_ROLLOUT}.tensor_model_parallel_size={tp} must divide trainer.n_gpus_per_node times trainer.nnodes, {ranks}"
+            f"{_ROLLOUT}.tensor_model_parallel_size={tp} must divide the {ranks} ranks of trainer.n_gpus_per_node"
         )
     samples = given.get(
         f"{_ACTOR}.ppo_micro_batch_size_per_gpu",

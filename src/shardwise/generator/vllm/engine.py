@@ -178,6 +178,8 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
     on, settings = device.current(), setup.generator
     dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.from_files or setup.lora.rank
     chosen: dict[str, Any] = {"max_model_len": setup.longest, "enable_prefix_caching": True, "use_tqdm_on_load": False}
+    if setup.model.context:
+        chosen["hf_overrides"] = {"max_position_embeddings": setup.model.context}
     if settings.batch:
         chosen["max_num_seqs"] = settings.batch
     if on == device.HOST:  # where it would take most of the RAM

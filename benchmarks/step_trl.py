@@ -1,0 +1,74 @@
+"""TRL's `GRPOTrainer` on the arguments of `shardwise train`, with all that costs it time turned off."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import datasets
+import transformers
+import trl
+
+from shardwise.data.examples import read_examples
+from shardwise.rewards.builtin import BUILT_IN
+from shardwise.run.parsing import parse
+
+MICRO_BATCH = 8  # samples
+
+
+class Recorder(transformers.TrainerCallback):
+    def __init__(self, path: Path) -> None:
+        self.rewards, self._path = [], path
+
+    def on_step_begin(self, *_, **__) -> None:
+        self.rewards, self._started = [], time.perf_counter()
+
+    def on_step_end(self, *_, **__) -> None:
+        line = {"time/step": time.perf_counter() - self._started, "reward/mean": sum(self.rewards) / len(self.rewards)}
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+def main() -> None:
+    config = parse(sys.argv[1:])
+    recorder, system = (
+        Recorder(Path(config.run.dir, "metrics.jsonl")),
+        {"role": "system", "content": config.data.system},
+    )
+    rows = [
+        {"prompt": [system, {"role": "user", "content": each.prompt}], "answer": each.answer}
+        for each in read_examples(config.data.train, config.data).examples
+    ]
+
+    def reward(completions, answer, **_):
+        recorder.rewards += (
+            rewards := list(map(BUILT_IN[config.reward], (c[0]["content"] for c in completions), answer))
+        )
+        return rewards
+
+    settings = trl.GRPOConfig(
+        output_dir=config.run.dir,
+        max_steps=config.run.steps,
+        seed=config.run.seed,
+        learning_rate=config.optim.lr,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        num_generations=config.rollout.n,
+        per_device_train_batch_size=MICRO_BATCH,
+        gradient_accumulation_steps=config.rollout.prompts * config.rollout.n // MICRO_BATCH,
+        max_completion_length=config.rollout.max_new_tokens,
+        beta=0.0,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": "float32"},
+        bf16=False,
+        use_cpu=True,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+    )
+    dataset = datasets.Dataset.from_list(rows)
+    trl.GRPOTrainer(config.model.path, reward, settings, dataset, callbacks=[recorder]).train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""A healthy setting passes, and each check fails when its fault is put in."""
+
+from functools import wraps
+
+import pytest
+import torch
+
+from shardwise.generator.builtin import scheduler
+from shardwise.generator.builtin.engine import BuiltinEngine
+from shardwise.sync.subscriber import Subscriber
+from shardwise.trainer import learner
+from shardwise.trainer.worker import TrainerWorker
+
+
+def failures(runs, *settings, prepare=None):
+    outcome = runs.main(["check", *runs.arguments("run", *settings)[1:]], prepare)
+    lines = outcome.out.splitlines()
+    assert len(lines) == 5, outcome.err
+    failed = [number for number, line in enumerate(lines, 1) if not line.startswith("pass")]
+    assert (outcome.code, sorted(path.name for path in runs.root.glob("*[nk]*"))) == (int(bool(failed)), [])
+    return failed
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algorithm.kl_coef=0.1",
+        "model.dtype=bfloat16 trainer.ranks=2 trainer.tp=2 sync.mode=direct",
+        "lora.rank=2 launch.colocate=true trainer.offload.optimizer=disk",
+    ],
+)
+def test_a_healthy_setting_passes(runs, settings):
+    assert failures(runs, *settings.split()) == []
+
+
+def around(owner, name):
+    def replace(function):
+        original = getattr(owner, name)
+        setattr(owner, name, wraps(original)(lambda *arguments, **options: function(original, *arguments, **options)))
+
+    return replace
+
+
+def a_stale_matrix():
+    @around(BuiltinEngine, "pull")
+    def _(original, self, address, version, timeout):
+        kept = {name: each.clone() for name, each in self._model.named_parameters() if "mlp" in name}
+        pulled = original(self, address, version, timeout)
+        self._model.load_state_dict(kept if version else {}, strict=False)
+        return pulled
+
+
+def a_forgotten_temperature():
+    around(scheduler, "log_distribution")(lambda original, logits, _, *rest: original(logits, 1.0, *rest))
+
+
+def a_mean_of_means():
+    @around(learner.Learner, "_objective")
+    def _(original, self, tokens, batch, *rest):
+        return original(
+            self, tokens, batch._replace(weights=torch.ones_like(batch.weights) / len(batch.weights)), *rest
+        )
+
+
+def a_lost_step_count():
+    @around(TrainerWorker, "restore")
+    def _(original, self, path):
+        extra = original(self, path)
+        for state in self.learner.optimizer.state.values():
+            state["step"].zero_()
+        return extra
+
+
+def a_buffer_beyond_the_budget():
+    around(Subscriber, "pull")(
+        lambda original, *given, **options: torch.ones(1 << 24)[0] and original(*given, **options)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (a_stale_matrix, [1, 2]),
+        (a_forgotten_temperature, [2]),
+        (a_mean_of_means, [3]),
+        (a_lost_step_count, [4]),
+        (a_buffer_beyond_the_budget, [5]),
+    ],
+)
+def test_each_fault_is_found(runs, fault, expected, dtype):
+    assert failures(runs, "sync.budget=1MiB", f"model.dtype={dtype}", prepare=fault) == expected

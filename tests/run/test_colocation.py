@@ -1,0 +1,142 @@
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from shardwise import RunError
+from shardwise.run.refit import ColocatedRefit
+from shardwise.trainer.parking import Parking
+from tests.support.runs import Runs
+
+UP = ["park optimizer", "wake_weights", "push", "pull", "park params", "wake_cache"]
+
+
+class Device:
+    """Stands in for both roles: what each holds, and a fault in the middle of the nth call."""
+
+    replicas, address = (), ""
+
+    def __init__(self, failing=None):
+        self.calls, self.holds, self.version = [], {"optimizer", "params"}, None
+        self._failing, self._numbers = failing, count()
+
+    def _call(self, name, gains=(), loses=(), needs=()):
+        assert self.holds >= set(needs), f"{name} with only {self.holds}"
+        self.calls.append(name)
+        self.holds |= set(gains)
+        assert not ({"optimizer", "weights"} <= self.holds or {"params", "cache"} <= self.holds), name
+        if next(self._numbers) == self._failing:
+            raise RunError(name)
+        self.holds -= set(loses)
+
+    def park(self, part):
+        self._call(f"park {part}", loses=[part])
+
+    def unpark(self, part):
+        self._call(f"unpark {part}", gains=[part])
+
+    def push(self, version):
+        self._call("push", needs=["params"])
+
+    def pull(self, address, version):
+        self.version = None
+        self._call("pull", needs=["weights"])
+        self.version = version
+
+    def on_all(self, method):
+        if method == "sleep":
+            self.version = None
+            self._call(method, loses=["weights", "cache"])
+        else:
+            self._call(method, gains=[method.removeprefix("wake_")])
+
+
+def refit_on(device):
+    config = SimpleNamespace(rollout=SimpleNamespace(ahead=0), sync=SimpleNamespace(mode="staged"))
+    return ColocatedRefit(config, device, device)
+
+
+def test_the_order_of_the_phases():
+    refit = refit_on(device := Device())
+    refit.publish(0)
+    assert device.calls == UP
+    refit.to_training()
+    assert list(dict.fromkeys(device.calls[len(UP) :])) == ["sleep", "unpark params", "unpark optimizer"]
+
+
+@pytest.mark.parametrize("then", ["train", "generate"])
+@pytest.mark.parametrize("failing", range(10))
+def test_after_an_error_in_any_phase_either_way_leads_to_a_whole_state(failing, then):
+    refit = refit_on(device := Device(failing))
+    with pytest.raises(RunError):
+        refit.publish(0)
+        refit.to_training()
+    if then == "train":
+        refit.to_training()
+        assert device.holds == {"optimizer", "params"}
+    refit.publish(0)
+    assert (device.holds, device.version) == ({"weights", "cache"}, 0)
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_parking_that_fails_half_way_loses_nothing(tmp_path, monkeypatch, failing):
+    from shardwise.trainer import parking
+
+    tensors, numbers, copy = [torch.arange(5.0), torch.arange(3.0)], count(), parking._copy
+    monkeypatch.setattr(parking, "_copy", lambda *pair: 1 / (next(numbers) != failing) and copy(*pair))
+    place = Parking("disk", tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        place.park(tensors)
+        place.unpark()
+    place.park(tensors)
+    assert [each.untyped_storage().nbytes() for each in tensors] == [0, 0]
+    place.unpark()
+    assert [each.tolist() for each in tensors] == [[0, 1, 2, 3, 4], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("settings", ["sync.mode=staged", "sync.mode=direct", "trainer.offload.optimizer=disk"])
+def test_taking_turns_changes_no_result(runs, undisturbed, settings):
+    base = ("run.steps=6", "algorithm.kl_coef=0.05", "trainer.ranks=2")
+    runs.train("run", *base, settings, "launch.colocate=true", "checkpoint.every=2")
+    assert runs.results("run") == undisturbed(*base)[0]
+    torch.testing.assert_close(runs.tensors("run"), undisturbed(*base)[1], rtol=0, atol=0)
+    for phase in ("offload_optimizer", "wake_weights", "sync", "offload_params", "wake_cache", "sleep"):
+        assert {f"time/refit/{phase}", f"memory/refit/{phase}/host"} <= runs.lines("run")[-1].keys()
+
+
+def record_memory_of_both():
+    """Anonymous and shared memory, which unlike a file's pages the system cannot take back."""
+    import functools
+    import os
+    from pathlib import Path
+
+    from shardwise.generator.worker import GeneratorWorker
+    from shardwise.trainer.worker import TrainerWorker
+
+    def held(worker):
+        status = Path(f"/proc/{Path(os.environ['PIDS'], worker).read_text()}/status").read_text().splitlines()
+        return sum(int(line.split()[1]) * 1024 for line in status if line.startswith(("RssAnon", "RssShmem")))
+
+    def recording(method):
+        @functools.wraps(method)
+        def wrapper(*arguments):
+            Path(os.environ["PIDS"], method.__name__).write_text(f"{held('trainer rank 0')} {held('generator 0')}")
+            return method(*arguments)
+
+        return wrapper
+
+    GeneratorWorker.generate, TrainerWorker.step = recording(GeneratorWorker.generate), recording(TrainerWorker.step)
+
+
+def test_each_side_really_frees_its_memory(tmp_path, tiny):
+    runs, held = Runs(tmp_path, tiny(hidden_size=512, intermediate_size=8192)), {}
+    weights = (runs.model / "model.safetensors").stat().st_size
+    for colocate in (False, True):
+        settings = [f"launch.colocate={colocate}", "sync.mode=direct", "run.steps=2"]
+        assert runs.attempt(str(colocate), *settings, prepare=record_memory_of_both).code == 0
+        for phase in ("generate", "step"):
+            held[colocate, phase] = [int(each) / weights for each in (tmp_path / "scratch" / phase).read_text().split()]
+    assert held[False, "generate"][0] - held[True, "generate"][0] > 2.8  # the trainer's weights and both moments
+    assert held[True, "generate"][0] < held[True, "step"][0] - 2.8
+    assert held[True, "step"][1] < held[True, "generate"][1] - 0.9

@@ -1,0 +1,111 @@
+"""A worker that is lost is replaced, and the run's result does not change."""
+
+import os
+import signal
+from functools import partial, wraps
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from shardwise.generator.worker import GeneratorWorker
+from shardwise.trainer.worker import TrainerWorker
+from tests.support.runs import alive
+from tests.sync.support import until
+
+BASE = ("run.steps=6", "algorithm.kl_coef=0.05", "trainer.ranks=2")
+
+
+def strike_once(owner, method, call, number):
+    """The first worker to reach that call of the method signals itself; if it yields, after its first item."""
+    original, calls = getattr(owner, method), []
+
+    def strike():
+        if len(calls) == call:
+            try:
+                Path(os.environ["PIDS"], "struck").touch(exist_ok=False)
+            except FileExistsError:
+                return
+            os.kill(os.getpid(), number)
+
+    def striking(items):
+        for item in items:
+            yield item
+            strike()
+
+    @wraps(original)
+    def wrapper(*arguments):
+        calls.append(None)
+        if method == "generate":
+            return striking(original(*arguments))
+        strike()
+        return original(*arguments)
+
+    setattr(owner, method, wrapper)
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "settings"),
+    [
+        ((GeneratorWorker, "generate", 3), signal.SIGKILL, ""),
+        ((GeneratorWorker, "pull", 3), signal.SIGKILL, "sync.mode=direct"),
+        ((GeneratorWorker, "generate", 3), signal.SIGSTOP, "launch.colocate=true"),
+        ((GeneratorWorker, "sleep", 4), signal.SIGKILL, "launch.colocate=true sync.mode=direct"),
+        ((GeneratorWorker, "wake_weights", 1), signal.SIGKILL, "launch.colocate=true"),
+        ((TrainerWorker, "step", 4), signal.SIGKILL, ""),
+        ((TrainerWorker, "step", 1), signal.SIGSTOP, ""),
+        ((TrainerWorker, "save", 2), signal.SIGKILL, "launch.colocate=true"),
+        ((TrainerWorker, "push", 4), signal.SIGKILL, "sync.mode=direct"),
+    ],
+    ids=lambda each: each[1] if isinstance(each, tuple) else getattr(each, "name", each),
+)
+def test_the_run_ends_as_if_nothing_had_happened(runs, undisturbed, victim, number, settings):
+    settings = [*BASE, *settings.split(), "checkpoint.every=2", "launch.silence=4"]
+    outcome = runs.attempt("run", *settings, prepare=partial(strike_once, *victim, number))
+    assert outcome.code == 0, outcome.err
+    how = "was killed by SIGKILL" if number == signal.SIGKILL else "has been silent for 4 s: it is stopped, or cut off"
+    remedy = "starting another" if victim[0] is GeneratorWorker else "restarting from the last checkpoint (1 of 3)"
+    assert f"{how}; {remedy}" in outcome.err
+    assert runs.results("run") == undisturbed(*BASE)[0]
+    torch.testing.assert_close(runs.tensors("run"), undisturbed(*BASE)[1], rtol=0, atol=0)
+
+
+def test_one_of_two_replicas_is_replaced(runs, undisturbed):
+    prepare = partial(strike_once, GeneratorWorker, "generate", 2, signal.SIGKILL)
+    assert "starting another" in runs.attempt("run", "generator.replicas=2", prepare=prepare).err
+    assert runs.results("run") == undisturbed("generator.replicas=2")[0]
+
+
+@pytest.mark.parametrize(
+    ("worker", "number"),
+    [("trainer rank 1", signal.SIGKILL), ("trainer rank 1", signal.SIGSTOP), ("generator 0", signal.SIGKILL)],
+)
+def test_with_no_restart_left_the_worker_is_named(runs, worker, number):
+    settings = ["run.steps=99999", "trainer.ranks=2", "launch.restarts=0", "launch.silence=3"]
+    with runs.start(runs.arguments("run", *settings)) as driver:
+        until(lambda: len(runs.lines("run")) > 1)
+        workers = psutil.Process(driver.pid).children()
+        os.kill(runs.pid_of(worker), number)
+        outcome = driver.result(15)
+        assert (outcome.code, alive(workers)) == (1, [])
+    assert f"shardwise: {worker} {'was killed' if number == signal.SIGKILL else 'has been silent'}" in outcome.err
+
+
+def spoil_every_step(how):
+    @wraps(TrainerWorker.step)
+    def step(*_):
+        os._exit(3) if how == "exit" else signal.pause()
+
+    TrainerWorker.step = step
+
+
+def test_restarts_are_bounded(runs):
+    outcome = runs.attempt("run", "launch.restarts=2", prepare=partial(spoil_every_step, "exit"))
+    assert (outcome.code, outcome.err.count("trainer rank 0 exited with code 3")) == (1, 3)
+
+
+def test_a_worker_that_lives_but_hangs_runs_into_the_deadline(runs):
+    outcome = runs.attempt("run", "launch.timeout=5", prepare=partial(spoil_every_step, "hang"))
+    assert outcome.code == 1
+    assert "trainer rank 0 took over 5 s for step" in outcome.err

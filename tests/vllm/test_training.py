@@ -1,0 +1,47 @@
+"""`shardwise train` in the main environment, with vLLM in this one."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MAIN = Path(__file__).parents[2] / ".venv" / "bin" / "shardwise"
+VLLM = ["generator.engine=vllm", f"generator.python={sys.executable}"]
+
+
+def shardwise(runs, host, command, *settings):
+    arguments = runs.arguments("run", *VLLM, *settings)[1:]
+    return subprocess.run(host.command(MAIN, command, *arguments), capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "launch.colocate=true sync.mode=direct trainer.ranks=2 generator.engine_args.max_num_seqs=5",
+        pytest.param("generator.replicas=2 generator.tp=2 model.context=40000", marks=pytest.mark.all_pairs),
+        pytest.param("lora.rank=4 optim.lr=0.02 model.dtype=bfloat16", marks=pytest.mark.all_pairs),
+    ],
+)
+def test_a_run_learns_and_moves_the_planned_bytes(runs, host, settings):
+    before, settings = host.packets_with_no_route(), ["run.steps=12", "rollout.n=6", *settings.split()]
+    result = shardwise(runs, host, "train", *settings)
+    assert result.returncode == 0, result.stderr
+    lines = runs.lines("run")
+    assert max(line["logprob_gap"] for line in lines) < (0.05 if "model.dtype=bfloat16" in settings else 1e-4)
+    assert sum(line["reward/mean"] for line in lines[-3:]) > sum(line["reward/mean"] for line in lines[:3]) + 1
+    assert lines[0]["sync/bytes"] == json.loads(shardwise(runs, host, "plan", "--json", *settings).stdout)["sync_bytes"]
+    assert host.packets_with_no_route() == before
+
+
+@pytest.mark.all_pairs
+def test_a_healthy_bfloat16_setting_passes_the_five_checks(runs, host):
+    result = shardwise(runs, host, "check", "model.dtype=bfloat16")
+    assert (result.returncode, result.stdout.count("pass")) == (0, 5), result.stdout + result.stderr
+
+
+@pytest.mark.all_pairs
+def test_an_argument_that_vllm_refuses_is_bad_input(runs, host):
+    result = shardwise(runs, host, "train", "generator.engine_args.max_seqs=5")
+    assert (result.returncode, "max_seqs" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
