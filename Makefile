@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := -m pip install --quiet --no-compile --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-vllm test-vllm-all lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-vllm: .venv-vllm/.installed
+	.venv-vllm/bin/pytest tests/vllm -m 'not all_pairs' $(ARGS)
+
+test-vllm-all: .venv-vllm/.installed
+	.venv-vllm/bin/pytest tests/vllm $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -21,8 +28,15 @@ lint: .venv/.installed-dev
 	$(INSTALL) --editable '.[parquet]'
 	touch $@
 
-# NIXL runs on a CPU, but its dependencies would bring in CUDA.
-.venv/.installed-dev: .venv/.installed
-	$(INSTALL) --editable '.[parquet,dev]'
+# NIXL runs on a CPU, but its dependencies would bring in CUDA. verl pins an older transformers.
+.venv/.installed-dev: .venv/.installed tests/support/verl.txt
+	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps nixl nixl-cu12
+	$(INSTALL) --no-deps --upgrade --target .venv/verl --requirement tests/support/verl.txt
+	touch $@
+
+.venv-vllm/.installed: tests/vllm/requirements.txt tests/vllm/wheel.txt | .venv/.installed-dev
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python $(PIP) --no-deps --requirement tests/vllm/requirements.txt --editable .
+	.venv-vllm/bin/python $(PIP) --no-deps --require-hashes --requirement tests/vllm/wheel.txt
 	touch $@

@@ -17,7 +17,8 @@ def failures(runs, *settings, prepare=None):
     lines = outcome.out.splitlines()
     assert len(lines) == 5, outcome.err
     failed = [number for number, line in enumerate(lines, 1) if not line.startswith("pass")]
-    assert (outcome.code, sorted(path.name for path in runs.root.glob("*[nk]*"))) == (int(bool(failed)), [])
+    assert outcome.code == bool(failed)
+    assert {path.name for path in runs.root.iterdir()} == {"prompts.jsonl", "scratch"}
     return failed
 
 

@@ -6,17 +6,17 @@ import pytest
 
 from shardwise import InputError
 from shardwise.run.launch.placement import place
-from shardwise.run.parsing import parse
+from shardwise.run.parsing import build, parse, read_arguments
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICKSTART = str(EXAMPLES / "quickstart.yaml")
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("quickstart.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_parses_from_any_folder(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    config = parse([str(path)])
-    assert all(Path(file).is_file() for file in config.data.train)
+    config = build(read_arguments([str(path)]))
+    assert all(file.startswith("hf:") or Path(file).is_file() for file in config.data.train)
     assert Path(config.run.dir).is_relative_to(tmp_path)
 
 

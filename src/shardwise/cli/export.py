@@ -5,7 +5,6 @@ from typing import Any
 
 from shardwise.errors import InputError
 from shardwise.run.checkpoints import on_disk
-from shardwise.run.folder import CHECKPOINTS, MODEL
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 
 log = logging.getLogger(__name__)
@@ -29,6 +28,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from shardwise.run.folder import CHECKPOINTS, MODEL
+
     budget, file_bytes = parse_budget(options.budget), parse_budget(options.file_size)
     checkpoint = options.source.expanduser().absolute()
     if (checkpoint / "config.yaml").exists():

@@ -8,7 +8,6 @@ from shardwise.cli.train import run_config
 from shardwise.errors import InputError
 from shardwise.run import checks, parsing, paths, schema
 from shardwise.run.checkpoints import on_disk
-from shardwise.run.folder import CHECKPOINTS
 from shardwise.verl.arguments import OURS, Arguments
 from shardwise.verl.translate import translate
 
@@ -24,6 +23,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from shardwise.run.folder import CHECKPOINTS
+
     given = Arguments(options.settings)
     values = paths.resolve(parsing.read_mapping(translate(given)), Path())
     values = parsing.merged(values, parsing.read_arguments(given.native))

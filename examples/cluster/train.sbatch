@@ -1,0 +1,43 @@
+#!/bin/bash
+#SBATCH --job-name=shardwise
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
+#
+# sbatch examples/cluster/train.sbatch CONFIG.yaml [key=value ...]
+#
+# Not run under Slurm. The environment, the model and run.dir must be at the same paths on every node.
+# Ten minutes before its time limit the run saves, and the job is queued again. So it is if a node fails.
+set -euo pipefail
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+head=$(getent ahostsv4 "${nodes[0]}" | awk '{print $1; exit}')
+port=$((20000 + SLURM_JOB_ID % 10000))
+
+# Ray reports usage unless told not to, and probes cloud metadata addresses unless this file exists.
+export RAY_USAGE_STATS_ENABLED=0
+[ -e ~/ray_bootstrap_config.yaml ] || echo '{}' > ~/ray_bootstrap_config.yaml
+
+for node in "${nodes[@]}"; do
+    role=("--address=$head:$port")
+    [ "$node" != "${nodes[0]}" ] || role=(--head "--port=$port" --include-dashboard=false)
+    srun --nodes=1 --ntasks=1 --nodelist="$node" ray start --block "${role[@]}" \
+        --node-ip-address="$(getent ahostsv4 "$node" | awk '{print $1; exit}')" &
+    for _ in $(seq 120); do
+        (: > "/dev/tcp/$head/$port") 2>/dev/null && break
+        sleep 1
+    done
+done
+
+shardwise train "$@" launch.backend=ray "launch.address=$head:$port" "launch.nodes=${#nodes[@]}" &
+driver=$!
+trap 'kill -USR1 $driver' USR1 TERM
+status=0
+while kill -0 $driver 2>/dev/null; do  # a signal ends `wait` early
+    wait $driver && status=0 || status=$?
+done
+[ $status != 75 ] || scontrol requeue "$SLURM_JOB_ID"
+exit $status
