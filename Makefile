@@ -32,7 +32,7 @@ lint: .venv/.installed-dev
 .venv/.installed-dev: .venv/.installed tests/support/verl.txt
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps nixl nixl-cu12
-	$(INSTALL) --no-deps --upgrade --target .venv/verl --requirement tests/support/verl.txt
+	$(BIN)/python $(PIP) --no-deps --upgrade --target .venv/verl --requirement tests/support/verl.txt
 	touch $@
 
 .venv-vllm/.installed: tests/vllm/requirements.txt tests/vllm/wheel.txt | .venv/.installed-dev

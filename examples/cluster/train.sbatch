@@ -21,6 +21,10 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 export RAY_USAGE_STATS_ENABLED=0
 [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' > ~/ray_bootstrap_config.yaml
 
+# srun hands this on, so only this job's processes can use its cluster.
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN
+
 for node in "${nodes[@]}"; do
     role=("--address=$head:$port")
     [ "$node" != "${nodes[0]}" ] || role=(--head "--port=$port" --include-dashboard=false)

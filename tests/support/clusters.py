@@ -1,6 +1,7 @@
 """Ray clusters whose nodes are the tests' hosts."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ class Cluster:
         self.hosts, self.address = hosts, f"{hosts[0].ip}:{free_port()}"
         self._home = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)  # short, for its sockets
         self._nodes = {}
+        self.token = f"RAY_AUTH_TOKEN={secrets.token_hex(16)}"
 
     def __enter__(self):
         Path(self._home.name, "ray_bootstrap_config.yaml").write_text("{}")  # or it probes cloud metadata addresses
@@ -26,7 +28,7 @@ class Cluster:
             command = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-ip-address={host.ip}", *role]
             command += ["--num-cpus=1", '--resources={"TPU": 0}', f"--object-store-memory={80 << 20}"]
             self._nodes[host] = subprocess.Popen(
-                host.command(f"HOME={self._home.name}", "RAY_USAGE_STATS_ENABLED=0", *command),
+                host.command(f"HOME={self._home.name}", "RAY_USAGE_STATS_ENABLED=0", self.token, *command),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,

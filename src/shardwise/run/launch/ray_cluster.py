@@ -200,7 +200,7 @@ def _join(ray: Any, address: str) -> None:
             raise InputError(f"launch.address: no Ray cluster answers at {address}: {error}") from None
     try:
         ray.init(address, logging_level=logging.ERROR, **options)
-    except ConnectionError as error:
+    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"launch.address: cannot join a Ray cluster at {address}: {error}") from None
 
 
@@ -208,6 +208,8 @@ def _start_locally(ray: Any, stack: contextlib.ExitStack) -> None:
     """On loopback. Ray probes cloud metadata addresses if its home has no cluster file, or if it finds a TPU."""
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True)))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (Path.home() / ".ray").mkdir(exist_ok=True)
+    (home / ".ray").symlink_to(Path.home() / ".ray")  # the workers look for the cluster's token in the real home
     for_workers = {"env_vars": {"HOME": str(Path.home())}}
     with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
         ray.init(
