@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := -m pip install --quiet --no-compile --disable-pip-version-check
+PIP := -m pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
+
+# Without cached bytecode, each of the tests' processes would compile vLLM again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-vllm test-vllm-all lint
 
@@ -37,6 +40,6 @@ lint: .venv/.installed-dev
 
 .venv-vllm/.installed: tests/vllm/requirements.txt tests/vllm/wheel.txt | .venv/.installed-dev
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/python $(PIP) --no-deps --requirement tests/vllm/requirements.txt --editable .
-	.venv-vllm/bin/python $(PIP) --no-deps --require-hashes --requirement tests/vllm/wheel.txt
+	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --requirement tests/vllm/requirements.txt --editable .
+	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --require-hashes --requirement tests/vllm/wheel.txt
 	touch $@

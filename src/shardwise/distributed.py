@@ -1,9 +1,29 @@
-"""Meet in a `torch.distributed` store that listens on one address only."""
+"""Meet in a `torch.distributed` store that is open no wider than it must be."""
 
+import ipaddress
+import os
 import socket
 from datetime import timedelta
 
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
+
+
+def host_store(ip: str, timeout: float) -> tuple[Store, str]:
+    """And where the others find it. On loopback it is a nameless file, as torch asks DNS about every socket's name."""
+    if ipaddress.ip_address(ip).is_loopback:
+        place = f"/proc/{os.getpid()}/fd/{os.memfd_create('shardwise-store')}"
+        return join_store(place, timeout), place
+    store = open_store(ip, 0, host=True, timeout=timeout)
+    return store, f"{ip} {store.port}"
+
+
+def join_store(place: str, timeout: float) -> Store:
+    if not place.startswith("/"):
+        ip, port = place.split()
+        return open_store(ip, int(port), host=False, timeout=timeout)
+    store = FileStore(place, -1)
+    store.set_timeout(timedelta(seconds=timeout))
+    return store
 
 
 def open_store(ip: str, port: int, *, host: bool, timeout: float) -> TCPStore:

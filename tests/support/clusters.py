@@ -10,12 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.processes import free_port
-
 
 class Cluster:
     def __init__(self, hosts):
-        self.hosts, self.address = hosts, f"{hosts[0].ip}:{free_port()}"
+        self.hosts, self.address = hosts, f"{hosts[0].ip}:6379"
         self._home = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)  # short, for its sockets
         self._nodes = {}
         self.token = f"RAY_AUTH_TOKEN={secrets.token_hex(16)}"
@@ -34,7 +32,13 @@ class Cluster:
                 text=True,
                 env={**os.environ, "PYTHONUNBUFFERED": "1"},
             )
-            assert any("Ray runtime started" in line for line in self._nodes[host].stdout)
+            for line in self._nodes[host].stdout:
+                print(line, end="")
+                if "Ray runtime started" in line:
+                    break
+            else:
+                self.__exit__()
+                raise AssertionError("a node did not start")
         return self
 
     @property

@@ -18,7 +18,7 @@ from shardwise.checkpoint.restore import restore
 from shardwise.checkpoint.save import save
 from shardwise.data.batching import Update
 from shardwise.data.rollout import Sampling
-from shardwise.distributed import open_store
+from shardwise.distributed import host_store, join_store
 from shardwise.errors import CheckpointError
 from shardwise.memory import Holder
 from shardwise.sync.messages import SLOTS, Mode
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 class TrainerWorker:
     def __init__(self, setup: TrainerSetup) -> None:
         self._setup, self._device, self._ip = setup, device.select(setup.device), addresses.own_ip()
-        self._store = open_store(self._ip, 0, host=True, timeout=setup.timeout) if setup.rank == 0 else None
+        self._store, self._store_address = host_store(self._ip, setup.timeout) if setup.rank == 0 else (None, "")
         self._learner: Learner | None = None
         self._publisher: Publisher | None = None
         self._staged_bytes = 0
@@ -50,14 +50,13 @@ class TrainerWorker:
         return self._learner
 
     def store_address(self) -> str:
-        assert self._store
-        return addresses.join(self._ip, self._store.port)
+        return self._store_address
 
     def build(self, store_address: str) -> None:
         setup = self._setup
         dist.init_process_group(
             device.collective_backend(self._device),
-            store=self._store or open_store(*addresses.parse(store_address), host=False, timeout=setup.timeout),
+            store=self._store or join_store(store_address, setup.timeout),
             rank=setup.rank,
             world_size=setup.trainer.ranks,
             timeout=timedelta(seconds=setup.timeout),

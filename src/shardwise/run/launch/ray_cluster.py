@@ -30,6 +30,7 @@ _BYTES_AT_ONCE = 1 << 20
 _POLL_SECONDS = 0.5
 _KILL_SECONDS = 5.0
 _ACCELERATORS = ("GPU", "NPU")
+_OWN_TOKEN = secrets.token_hex(32)  # for the clusters that this process starts; Ray reads only one
 
 log = logging.getLogger(__name__)
 
@@ -208,10 +209,9 @@ def _start_locally(ray: Any, stack: contextlib.ExitStack) -> None:
     """On loopback. Ray probes cloud metadata addresses if its home has no cluster file, or if it finds a TPU."""
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-", ignore_cleanup_errors=True)))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (Path.home() / ".ray").mkdir(exist_ok=True)
-    (home / ".ray").symlink_to(Path.home() / ".ray")  # the workers look for the cluster's token in the real home
     for_workers = {"env_vars": {"HOME": str(Path.home())}}
-    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+    token = {} if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} else {"RAY_AUTH_TOKEN": _OWN_TOKEN}
+    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), **token}):
         ray.init(
             "local",
             include_dashboard=False,
