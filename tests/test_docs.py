@@ -1,11 +1,17 @@
 """`python -m tests.test_docs` writes the config reference again."""
 
+import os
 import re
+import runpy
+import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from shardwise.run import schema
+from shardwise.run import parsing, schema
+from tests.support.processes import Process
+from tests.support.runs import fork_workers
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,6 +36,44 @@ def test_links_and_config_keys_exist(page):
     sections = "|".join({key.partition(".")[0] for key in keys})
     named = re.findall(rf"`((?:{sections})\.(?!md|py|json)[a-z_.]+)[`=]", text)
     assert [name for name in named if name not in keys] == []
+
+
+@pytest.fixture
+def clone(tmp_path, tiny):
+    """A working folder with the examples, in which the quick start's model is a tiny one."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "HuggingFaceTB").mkdir()
+    (tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct").symlink_to(tiny())
+    return tmp_path
+
+
+def test_the_manuals_commands_run(runs, clone):
+    """Those for vLLM and Ray are only parsed, as each has tests of its own."""
+    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
+    lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("shardwise ")]
+    assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "verl"}
+    for command in [["train", "examples/quickstart.yaml"], *commands]:
+        if {"generator.engine=vllm", "launch.backend=ray"} & set(command):
+            parsing.build(parsing.read_arguments([str(ROOT / command[1]), *command[2:]]))
+            continue
+        shorter = ["run.steps=2", "rollout.max_new_tokens=8", "algorithm.filter_rounds=2"] * (command[0] == "train")
+        outcome = runs.main([*command, *shorter], partial(os.chdir, clone))
+        assert outcome.code == 0, (command, outcome.err)
+    assert len([*clone.glob("*/config.json"), *clone.glob("*/adapter_config.json")]) == 3
+
+
+def run_script(folder, script):
+    os.chdir(folder)
+    os.environ["PIDS"] = str(folder)
+    fork_workers()
+    return runpy.run_path(script)["summary"]
+
+
+def test_the_python_example_runs(clone):
+    with Process() as script:
+        assert script.call(run_script, clone, "examples/from_python.py")["steps"] == 4
+    assert "reward/parts/short" in (clone / "runs" / "from-python" / "metrics.jsonl").read_text()
 
 
 if __name__ == "__main__":
