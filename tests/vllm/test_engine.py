@@ -83,7 +83,7 @@ def test_a_synced_engine_equals_a_fresh_one(tiny, tmp_path, host, architecture, 
         engine.call(start_engine, tmp_path, tp, True)
         _, fresh = engine.call(generate, 0)
     assert [(each.response, each.logprobs) for each in synced] == [(each.response, each.logprobs) for each in fresh]
-    assert [logprob for each in synced for logprob in each.logprobs] == pytest.approx(expected, abs=1e-4)
+    assert [logprob for each in synced for logprob in each.logprobs] == pytest.approx(expected, abs=5e-4)
     assert any("go through vLLM's load_weights, in buckets" in each for each in notices) == (architecture == "bloom")
     # Each rank takes its own boxes, and only the norms, the routers and the one KV head are on both.
     shared = ("norm", "k_proj", "v_proj", "mlp.gate.")

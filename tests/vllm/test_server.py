@@ -8,6 +8,7 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -84,16 +85,22 @@ def exercise(port, address, in_flight):
 @pytest.mark.parametrize(
     "in_flight", ["continue", *(pytest.param(each, marks=pytest.mark.all_pairs) for each in ("finish", "abort"))]
 )
-def test_no_request_sees_a_mixture(tiny, host, in_flight):
+def test_no_request_sees_a_mixture(tiny, tmp_path, host, in_flight):
     port, address = free_port(), free_address()
     command = [Path(sys.executable).with_name("vllm"), "serve", tiny(), "--host=127.0.0.1", f"--port={port}"]
     command += ["--enforce-eager", "--dtype=float32", "--max-model-len=2000", f"--kv-cache-memory-bytes={1 << 27}"]
     following = json.dumps({"address": address, "in_flight": in_flight})
     command += ["--load-format=shardwise", f"--model-loader-extra-config={following}"]
-    environment = ["VLLM_PLUGINS=shardwise", "OMP_NUM_THREADS=1"]
+    (tmp_path / "vllm-0.32.0.dist-info").mkdir()  # the command asks for its version, and the CPU build has another name
+    (tmp_path / "vllm-0.32.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
+    environment = ["VLLM_PLUGINS=shardwise", "OMP_NUM_THREADS=1", f"PYTHONPATH={tmp_path}"]
     with subprocess.Popen(host.command(*environment, *command), start_new_session=True) as server:
         try:
             with Process(host) as client:
-                client.call(exercise, port, address, in_flight)
+                client.start(exercise, port, address, in_flight)
+                until(lambda: client.finished() or server.poll() is not None, 280)
+                assert server.poll() is None
+                client.result()
         finally:
-            os.killpg(server.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
