@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -18,6 +17,7 @@ from base import judged, print_machine, print_table, print_verdicts
 
 QUICKSTART = Path(__file__).parent.parent / "examples" / "quickstart.yaml"
 PROGRAMS = {"shardwise": ["-m", "shardwise", "train"], "TRL": [Path(__file__).with_name("step_trl.py")]}
+LEAN = ("trainer.offload.optimizer=disk",)
 SEEDS, GOAL, WINDOW = (0, 1, 2), 0.8, 3
 FILLER = "The shop on the corner opens at nine, and sells bread, apples, milk, tea, string and paper. "
 
@@ -82,7 +82,6 @@ def main() -> None:
     parser.add_argument("--chart", help="write an SVG here")
     options = parser.parse_args()
     print_machine()
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # our workers' default, which helps TRL too
     quick = {program: [] for program in PROGRAMS}
     for seed in SEEDS:
         for program, runs in quick.items():
@@ -91,6 +90,8 @@ def main() -> None:
         write_long_prompts(prompts := Path(folder, "long.jsonl"))
         long = {each: [run(each, f"data.train={prompts}", "rollout.n=8", "run.steps=4")[0]] for each in PROGRAMS}
     peaks = {program: run(program, "run.steps=4", watch_memory=True)[1] for program in PROGRAMS}
+
+    offloaded = run("shardwise", "run.steps=4", *LEAN, watch_memory=True)[1]
 
     early = {program: [lines[:4] for lines in runs] for program, runs in quick.items()}
     rows = [
@@ -103,6 +104,7 @@ def main() -> None:
     ]
     rows.append([f"seconds to a reward of {GOAL}", *(f"{seconds_to_goal(runs):.0f}" for runs in quick.values())])
     rows.append(["peak memory of all processes, MiB", *(f"{peak / 2**20:.0f}" for peak in peaks.values())])
+    rows.append(["the same, with AdamW's moments on disk", f"{offloaded / 2**20:.0f}", ""])
     print_table(["", *PROGRAMS], rows)
     ours, theirs = quick.values()
     print_verdicts(

@@ -21,3 +21,5 @@ optim:
   lr: 2e-5
 trainer:
   gradient_checkpointing: false
+sync:
+  mode: direct

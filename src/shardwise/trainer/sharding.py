@@ -30,7 +30,8 @@ def shard(model: Any, mesh: DeviceMesh, compute: torch.dtype, tier: Tier, folder
     fully_shard(model, **options)  # the root has the embedding and the head, so a tie stays in one group
     model.set_reduce_scatter_unused_params(True)  # a vision tower is in the root, and only some ranks may have images
     for module in model.modules():
-        if isinstance(module, FSDPModule):  # the loss has the global denominator already
+        # The loss has the global denominator already. One rank would divide by 1, in a pass of its own.
+        if isinstance(module, FSDPModule) and mesh.size() > 1:
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
 
