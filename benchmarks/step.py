@@ -17,6 +17,7 @@ from base import judged, print_machine, print_table, print_verdicts
 
 QUICKSTART = Path(__file__).parent.parent / "examples" / "quickstart.yaml"
 PROGRAMS = {"shardwise": ["-m", "shardwise", "train"], "TRL": [Path(__file__).with_name("step_trl.py")]}
+COMMON = ("data.val=null", "sync.mode=direct")
 LEAN = ("trainer.offload.optimizer=disk",)
 SEEDS, GOAL, WINDOW = (0, 1, 2), 0.8, 3
 FILLER = "The shop on the corner opens at nine, and sells bread, apples, milk, tea, string and paper. "
@@ -25,7 +26,7 @@ FILLER = "The shop on the corner opens at nine, and sells bread, apples, milk, t
 def run(program: str, *settings: str, watch_memory: bool = False) -> tuple[list[dict], int]:
     """Its steps' metrics, and the peak of all its processes together, a shared page counted once."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        command = [sys.executable, *PROGRAMS[program], QUICKSTART, "data.val=null", f"run.dir={folder}", *settings]
+        command = [sys.executable, *PROGRAMS[program], QUICKSTART, *COMMON, f"run.dir={folder}", *settings]
         with psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
             peak = 0
             while watch_memory and process.poll() is None:

@@ -21,5 +21,3 @@ optim:
   lr: 2e-5
 trainer:
   gradient_checkpointing: false
-sync:
-  mode: direct

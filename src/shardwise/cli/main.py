@@ -26,8 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest:  # settings that came after a flag, or were written like one
         options.settings += rest
 
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    notices.quieten_dependencies()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     notices.show()

@@ -41,8 +41,7 @@ def train(
 
 def start(config: Config) -> dict[str, Any]:
     """A dry run prints its rows, and has no summary."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    notices.quieten_dependencies()
     preemption = Preemption()
     with preemption.listening(not config.run.dry):
         from shardwise.run.inputs import read_inputs

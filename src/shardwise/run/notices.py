@@ -1,6 +1,7 @@
-"""The package's log messages, as lines on standard error."""
+"""What reaches standard error: the package's log messages as lines, and little from its dependencies."""
 
 import logging
+import os
 import sys
 
 from shardwise.text import printable
@@ -20,3 +21,11 @@ def show() -> None:
     logger = logging.getLogger("shardwise")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [_Notices()], False
+
+
+def quieten_dependencies() -> None:
+    """Before they are imported."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -4,14 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardwise.data.rollout import Request, Rollout, Sampling
+from shardwise.data.rollout import Request, Sampling
+from shardwise.generator.engine import Finished
 from shardwise.generator.settings import GeneratorSetup, Pulled
 from shardwise.run.config import Config
 from shardwise.run.launch.placement import Placement
 from shardwise.run.launch.workers import Pending, Spec, Worker, Workers
 from shardwise.sizes import parse_budget
-
-Finished = tuple[int, list[Rollout]]
 
 
 class Generator:
