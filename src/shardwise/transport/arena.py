@@ -85,6 +85,7 @@ def adopt(tensors: Iterable[torch.Tensor]) -> list[Arena]:
             block = arena.bytes(offset, storage.nbytes()).untyped_storage()
             block.copy_(storage)
             storage._swap_data_ptr_(block)  # type: ignore[attr-defined]
+        device.return_freed_memory()
     return list(used.values())
 
 
