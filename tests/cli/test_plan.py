@@ -40,7 +40,7 @@ def record_links():
         ("llama", {}, "trainer.ranks=3 generator.replicas=2 model.dtype=bfloat16"),
         ("llama", {}, "trainer.ranks=2 model.dtype=bfloat16 sync.mode=direct"),
         ("qwen3_moe", {**EVEN, "num_experts": 4}, "trainer.ranks=4 trainer.tp=2"),
-        ("deepseek_v3", {}, "trainer.ranks=2 model.dtype=bfloat16"),
+        ("deepseek_v3", {}, "trainer.ranks=4 trainer.replicas=2 model.dtype=bfloat16"),
         ("qwen2", {}, "trainer.ranks=2 lora.rank=3"),
     ],
 )

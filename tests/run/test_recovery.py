@@ -1,5 +1,6 @@
 """A worker that is lost is replaced, and the run's result does not change."""
 
+import gc
 import os
 import signal
 from functools import partial, wraps
@@ -90,6 +91,21 @@ def test_with_no_restart_left_the_worker_is_named(runs, worker, number):
         outcome = driver.result(15)
         assert (outcome.code, alive(workers)) == (1, [])
     assert f"shardwise: {worker} {'was killed' if number == signal.SIGKILL else 'has been silent'}" in outcome.err
+
+
+def test_a_replacement_leaves_no_descriptor_behind(runs):
+    def held():
+        """The least of several counts, as the driver opens files all the time."""
+        return min(psutil.Process(driver.pid).num_fds() for _ in range(200))
+
+    with runs.start(runs.arguments("run", "run.steps=99999", "checkpoint.every=0"), gc.disable) as driver:
+        until(lambda: len(runs.lines("run")) > 1)
+        before = held()
+        for _ in range(2):
+            steps = len(runs.lines("run"))
+            os.kill(runs.pid_of("generator 0"), signal.SIGKILL)
+            until(lambda steps=steps: len(runs.lines("run")) > steps + 3)
+        assert held() <= before + 1
 
 
 def spoil_every_step(how):

@@ -1,7 +1,7 @@
 """Who would send how much to whom in one sync, by the real planner."""
 
-from collections import Counter
-from math import lcm
+from collections import Counter, defaultdict
+from functools import cache, partial
 from typing import NamedTuple
 
 from shardwise.forecast.layouts import Layouts
@@ -28,18 +28,20 @@ class Traffic(NamedTuple):
 
 def forecast_traffic(layouts: Layouts, ranks: int, replicas: int) -> Traffic:
     directory, whole = Directory.of(layouts.trainer()), layouts.whole()
-    # Two readers of the same boxes plan alike if they break the ties between replicas alike.
-    period = lcm(*{count for spread in directory.spreads for count in Counter(spread.kinds).values()})
-    links: dict[int, Counter[int]] = {}
+    copies_of = [max(Counter(spread.kinds).values()) for spread in directory.spreads]
+    links = [Counter[int]() for _ in range(replicas * layouts.readers)]
     held = []
     for rank in range(layouts.readers):
-        pieces, planned = layouts.generator(rank, whole), dict[int, Counter[int]]()
+        pieces, by_copies = layouts.generator(rank, whole), defaultdict(list)
         held.append(sum(piece.nbytes for piece in pieces))
-        for number in range(rank, replicas * layouts.readers, layouts.readers):
-            if number % period not in planned:
-                planned[number % period] = bytes_by_holder(directory, pieces, number)
-            links[number] = planned[number % period]
-    return Traffic([links[number] for number in sorted(links)], held, sum(piece.nbytes for piece in whole), ranks)
+        for piece in pieces:
+            by_copies[copies_of[directory.tensors[piece.name][0]]].append(piece)
+        # Boxes with equally many copies are planned apart from all others, and alike by readers that break ties alike.
+        for copies, alike in by_copies.items():
+            planned = cache(partial(bytes_by_holder, directory, alike))
+            for number in range(rank, len(links), layouts.readers):
+                links[number].update(planned(number % copies))
+    return Traffic(links, held, sum(piece.nbytes for piece in whole), ranks)
 
 
 def bytes_by_holder(directory: Directory, pieces: Holding, reader: int) -> Counter[int]:

@@ -40,12 +40,12 @@ _Cover = list[tuple[Box, list[_Owner]]]
 def plan(source: Layout | Directory, target: Holding, reader: int = 0) -> list[Copy]:
     """Copies that write each element of `target` exactly once, or a `LayoutError` that names every fault.
 
-    A box with several replicas is read from the one that this reader has asked least of. Ties go
-    by `reader`, so that different readers prefer different replicas.
+    A box with several replicas is read from the one that this reader has asked least of, for boxes with
+    as many replicas. Ties go by `reader`, so that different readers prefer different replicas.
     """
     directory = source if isinstance(source, Directory) else Directory.of(source)
     covers: dict[object, _Cover | str] = {}  # the range arithmetic is the same for every layer
-    asked: dict[int, int] = defaultdict(int)
+    asked: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))  # by count of replicas, then by holder
     copies: list[Copy] = []
     missing: list[str] = []
     faults: list[str] = []
@@ -62,8 +62,11 @@ def plan(source: Layout | Directory, target: Holding, reader: int = 0) -> list[C
             continue
         sources = directory.positions(name)
         for box, owners in cover:
-            holder, index, kind, nbytes = min(owners, key=lambda each: asked[each[0]]) if owners[1:] else owners[0]
-            asked[holder] += nbytes
+            holder, index, kind, nbytes = owners[0]
+            if len(owners) > 1:
+                load = asked[len(owners)]
+                holder, index, kind, nbytes = min(owners, key=lambda each: load[each[0]])
+                load[holder] += nbytes
             copies.append(Copy(holder, sources[index], position, box, kind))
     if missing or faults:
         unused = directory.tensors.keys() - {name for piece in target for name in piece.names}

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 class TrainerWorker:
     def __init__(self, setup: TrainerSetup) -> None:
         self._setup, self._device, self._ip = setup, device.select(setup.device), addresses.own_ip()
-        self._store, self._store_address = host_store(self._ip, setup.timeout) if setup.rank == 0 else (None, "")
+        self._hosted = host_store(self._ip, setup.timeout) if setup.rank == 0 else None
         self._learner: Learner | None = None
         self._publisher: Publisher | None = None
         self._staged_bytes = 0
@@ -50,13 +50,14 @@ class TrainerWorker:
         return self._learner
 
     def store_address(self) -> str:
-        return self._store_address
+        assert self._hosted
+        return self._hosted[1]
 
     def build(self, store_address: str) -> None:
         setup = self._setup
         dist.init_process_group(
             device.collective_backend(self._device),
-            store=self._store or join_store(store_address, setup.timeout),
+            store=self._hosted[0] if self._hosted else join_store(store_address, setup.timeout),
             rank=setup.rank,
             world_size=setup.trainer.ranks,
             timeout=timedelta(seconds=setup.timeout),

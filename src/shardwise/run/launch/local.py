@@ -96,8 +96,13 @@ class ForkedProcess(LocalProcess):
         serve.main(str(descriptor), spec.name, spec.entry)
 
     def _poll(self) -> int | None:
-        return self._copy.exitcode
+        try:
+            return self._copy.exitcode
+        except ValueError:  # it has been reaped and closed
+            return -signal.SIGKILL
 
     def _reap(self) -> None:
-        self._copy.kill()  # it may not have its own group yet
-        self._copy.join(_EXIT_SECONDS)
+        with contextlib.suppress(ValueError):
+            self._copy.kill()  # it may not have its own group yet
+            self._copy.join(_EXIT_SECONDS)
+            self._copy.close()  # or its pipes would stay open until the next garbage collection
