@@ -13,6 +13,7 @@ from shardwise.sizes import format_bytes
 
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FENCE = re.compile(r"\s*```\w* *\n")
 _GZIP = b"\x1f\x8b"
 _MOST_EXPANSION, _HARMLESS_BYTES = 500, 256 << 20
 
@@ -61,6 +62,13 @@ def _decode(path: Path, data: bytearray) -> str:
                 log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252", path, line)
                 return text
         raise InputError(f"{path}, line {line}: not valid {error.encoding}; save the file as UTF-8") from None
+
+
+def unfenced(text: str) -> str:
+    """Without the Markdown fence around all of it, as when it was pasted from a page. Lines keep their numbers."""
+    if (opening := _FENCE.match(text)) and (body := text.rstrip()).endswith("\n```"):
+        return "\n" * opening[0].count("\n") + body[opening.end() : -len("```")]
+    return text
 
 
 def printable(text: str) -> str:

@@ -34,12 +34,15 @@ def forms_of(text):
     yield text
     yield from (text.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252"))
     yield text.replace("\n", "\r\n")
+    yield f"```text\n{text}\n```\n"
     yield gzip.compress(text.encode(), mtime=0)
     yield text.replace("prompt", "Question").replace("answer", "ANSWER").replace("user", " User")
 
 
 @pytest.mark.parametrize(
-    "content", [*forms_of(JSON), JSON.replace("\n", "\n\n"), "[" + JSON.replace("\n", ",\n", 1) + "]"], ids=range(10)
+    "content",
+    [*forms_of(JSON), JSON.replace("\n", "\n\n"), "[" + JSON.replace("\n", ",\n", 1) + "]", f"# sums\n{JSON}// end"],
+    ids=range(12),
 )
 def test_json_as_people_save_it(tmp_path, content):
     assert read(tmp_path, content) == FROM_JSON
@@ -53,7 +56,7 @@ def test_json_as_people_save_it(tmp_path, content):
         "My prompts,\n,\n" + CSV + ",\n\n",
         "sep=;\n" + CSV.replace(",", ";"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, content):
     assert read(tmp_path, content) == FROM_CSV

@@ -9,11 +9,11 @@ from shardwise.data import arrow, json_rows, tables
 from shardwise.data.limits import MAX_FILE_BYTES
 from shardwise.data.settings import DATASET_PREFIX
 from shardwise.errors import InputError
-from shardwise.text import read_text
+from shardwise.text import read_text, unfenced
 
 _PARQUET = b"PAR1"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_JSON = re.compile(r"[\s\ufeff]*(\{|\[\s*([\[{\"\]\d]|$))")
+_JSON = re.compile(json_rows.SPACE + r"(\{|\[\s*([\[{\"\]\d#/]|$))")
 
 
 class Rows(NamedTuple):
@@ -46,5 +46,5 @@ def _read_file(path: Path, is_header: Callable[[list[str]], bool]) -> list[tuple
         return arrow.read_parquet(path)
     if opening in _WORKBOOKS:
         raise InputError(f"{path} is a workbook or a zip file; save the sheet as CSV")
-    text = read_text(path, MAX_FILE_BYTES)
+    text = unfenced(read_text(path, MAX_FILE_BYTES))
     return list(json_rows.read(path, text) if _JSON.match(text) else tables.read(path, text, is_header))

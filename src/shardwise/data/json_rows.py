@@ -9,7 +9,8 @@ from typing import Any
 from shardwise.data import limits
 from shardwise.errors import InputError
 
-_SPACE = re.compile(r"[\s\ufeff]*")
+SPACE = r"[\s\ufeff]*+(?:(?:#|//).*+[\s\ufeff]*+)*+"  # between rows, with any comment lines
+_SPACE = re.compile(SPACE)
 
 
 class TypedFloat(float):

@@ -43,10 +43,8 @@ def _of_trainer(layouts: Layouts, config: Config, longest: int) -> list[Item]:
 
     layers = [gathered(block) for block in blocks(model)]
     root = gathered(model) - sum(layers)
-    text, tokens = (
-        model.config.get_text_config(),
-        max(longest, config.trainer.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS),
-    )
+    text, samples = model.config.get_text_config(), config.rollout.prompts * config.rollout.n
+    tokens = max(longest, min(samples * longest, config.trainer.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS))
     inner = (
         getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     )

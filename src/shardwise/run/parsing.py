@@ -18,7 +18,7 @@ from shardwise.errors import InputError, listed
 from shardwise.run import checks, paths, schema
 from shardwise.run.config import Config
 from shardwise.sizes import parse_budget
-from shardwise.text import read_text
+from shardwise.text import read_text, unfenced
 
 MAX_CONFIG_BYTES = 1 << 20
 _MOST_NODES = 10_000  # with aliases written out
@@ -118,7 +118,7 @@ def merged(before: Any, value: Any) -> Any:
 
 
 def _from_file(path: Path) -> Iterator[_Given]:
-    root = _compose(read_text(path, MAX_CONFIG_BYTES), str(path))
+    root = _compose(unfenced(read_text(path, MAX_CONFIG_BYTES)), str(path))
     if root is not None:
         yield from _leaves("", root, str(path), lambda node: f"{path}, line {node.start_mark.line + 1}")
 
