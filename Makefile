@@ -42,4 +42,5 @@ lint: .venv/.installed-dev
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --requirement tests/vllm/requirements.txt --editable .
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --require-hashes --requirement tests/vllm/wheel.txt
+	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --upgrade --target .venv-vllm/vision torchvision==0.28.0
 	touch $@

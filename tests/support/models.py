@@ -127,4 +127,5 @@ def save_tiny_vision(folder):
     transformers.Qwen2_5_VLForConditionalGeneration(settings).save_pretrained(folder)
     words.save_pretrained(folder)
     processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 140 * 140}
+    processor |= {"image_mean": [0.5, 0.4, 0.4], "image_std": [0.3, 0.2, 0.3]}  # vLLM does not know the defaults
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))

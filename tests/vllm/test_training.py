@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 MAIN = Path(__file__).parents[2] / ".venv" / "bin" / "shardwise"
 VLLM = ["generator.engine=vllm", f"generator.python={sys.executable}"]
@@ -33,6 +35,25 @@ def test_a_run_learns_and_moves_the_planned_bytes(runs, host, settings):
     assert sum(line["reward/mean"] for line in lines[-3:]) > sum(line["reward/mean"] for line in lines[:3]) + 1
     assert lines[0]["sync/bytes"] == json.loads(shardwise(runs, host, "plan", "--json", *settings).stdout)["sync_bytes"]
     assert host.packets_with_no_route() == before
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.all_pairs)])
+def test_prompts_with_images(runs, tiny, host, tp):
+    """torchvision's compiled part needs CUDA, so it is left out; images need only its Python."""
+    (runs.root / "sitecustomize.py").write_text(
+        "import sys\nfor part in ('meta', 'autograd'): sys.modules[f'torchvision._{part}_registrations'] = sys"
+    )
+    (python := runs.root / "python").write_text(
+        f'#!/bin/sh\nPYTHONPATH={runs.root}:{sys.prefix}/vision exec {sys.executable} "$@"'
+    )
+    python.chmod(0o700)
+    for name, size in (("a.png", (56, 112)), ("b.png", (140, 84))):
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)).save(runs.root / name)
+    runs.data.write_text("prompt,image\nwhat is <image>?,a.png\nwhat is <image>?,b.png\nno picture,\n")
+    settings = [f"model.path={tiny('qwen2_5_vl')}", f"generator.python={python}", f"generator.tp={tp}"]
+    result = shardwise(runs, host, "train", *settings)
+    assert result.returncode == 0, result.stderr
+    assert all(line["logprob_gap"] < 1e-4 < line["grad_norm"] for line in runs.lines("run"))
 
 
 @pytest.mark.all_pairs

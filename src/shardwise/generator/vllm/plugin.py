@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from vllm import envs
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.v1.worker.worker_base import WorkerBase
@@ -41,7 +42,14 @@ class Loader(DummyModelLoader):  # type: ignore[misc]
         files = open_weights(
             locate(model_config.model) if not Path(model_config.model).is_dir() else Path(model_config.model)
         )
+        # vLLM's dummy values would also replace constants that no file holds, such as an image's mean.
+        scales = (
+            each for layer in filter(is_deferred_attention_layer, model.modules()) for each in layer.parameters(False)
+        )
+        constants = [(each.data, each.data.clone()) for each in (*model.buffers(), *scales) if not each.is_meta]
         super().load_weights(model, model_config)
+        for tensor, values in constants:
+            tensor.copy_(values)
         _weights[model] = Weights(model, model_config, [piece for file in files for piece in file.pieces])
 
     def load_model(self, *arguments: Any, **keywords: Any) -> Any:
