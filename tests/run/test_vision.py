@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 from shardwise.model.vision import Vision
+from tests.support import models
 from tests.support.runs import Runs
 
 SETTINGS = ["trainer.micro_batch_tokens=200", "algorithm.kl_coef=0.05", "rollout.prompts=4", "data.shuffle=false"]
@@ -87,3 +88,11 @@ def test_bad_images_are_named_before_anything_starts(runs, tiny):
     outcome = runs.attempt("run")
     assert (outcome.code, (runs.root / "run").exists()) == (2, False)
     assert "line 3: cannot read" in outcome.err
+
+
+def test_a_processor_keeps_its_stored_settings(tmp_path):
+    transformers.Idefics3Config().save_pretrained(tmp_path)
+    models.tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "Idefics3ImageProcessor"}')
+    (tmp_path / "processor_config.json").write_text('{"image_seq_len": 5}')
+    assert Vision(tmp_path, {}).processor.image_seq_len == 5

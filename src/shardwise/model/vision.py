@@ -1,5 +1,6 @@
 """What a vision-language model needs for its images: their tokens, their pixels and their positions."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -26,8 +27,7 @@ class Vision:
         config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         try:
             whole = transformers.PROCESSOR_MAPPING[type(config)]
-            kept = [name for name in whole.get_attributes() if name != "video_processor"]
-            processor = _without_video(whole, kept).from_pretrained(self._folder, trust_remote_code=False)
+            processor = _without_video(whole, self._folder).from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # a damaged file can raise anything
             raise InputError(f"model.path: cannot read the image processor in {self._folder}: {error}") from None
         if unknown := self._options.keys() - processor.image_processor.valid_kwargs.__annotations__.keys():
@@ -64,10 +64,15 @@ class Vision:
         return inputs, positions
 
 
-def _without_video(whole: Any, kept: list[str]) -> Any:
-    def construct(self: Any, *parts: Any, **settings: Any) -> None:
-        no_video = {"video_processor": None} if "video_processor" in whole.get_attributes() else {}
-        whole.__init__(self, **dict(zip(kept, parts, strict=False)), **no_video, **settings)
+def _without_video(whole: Any, folder: str | Path) -> Any:
+    kept = [name for name in whole.get_attributes() if name != "video_processor"]
+    # transformers would look for the names of the stored settings in the constructor below.
+    names = inspect.signature(whole.__init__).parameters.keys() - set(whole.get_attributes())
+    stored = {name: value for name, value in whole.get_processor_dict(folder)[0].items() if name in names}
 
-    construct.__wrapped__ = whole.__init__  # type: ignore[attr-defined]  # it reads its settings' names from there
+    def construct(self: Any, *parts: Any, **settings: Any) -> None:
+        named = dict.fromkeys(whole.get_attributes()) | dict(zip(kept, parts, strict=False))
+        whole.__init__(self, **(named | stored | settings))
+
+    construct.__wrapped__ = whole.__init__  # type: ignore[attr-defined]
     return type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: kept), "__init__": construct})
