@@ -122,3 +122,14 @@ def test_a_synced_generator_equals_a_fresh_one_and_serves_only_the_version_it_ho
             rollouts = flattened(worker.generate(REQUESTS, SAMPLING, version))
         worker.disconnect()
     assert rollouts == generate(models.build(architecture, seed=7).requires_grad_(False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("heeds_positions", [True, False])
+def test_the_trial_tells_rounding_from_a_model_that_cannot_be_packed(dtype, heeds_positions):
+    model = models.build(initializer_range=0.2).to(dtype)
+    if not heeds_positions:
+        model.register_forward_pre_hook(
+            lambda _, given, named: (given, named | {"position_ids": None}), with_kwargs=True
+        )
+    assert (packed.switch_on(model, model.device, dtype) is None) == heeds_positions

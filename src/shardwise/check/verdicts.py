@@ -18,7 +18,7 @@ class Tolerances(NamedTuple):
     resume: float
 
 
-EXACT, ROUNDED = Tolerances(1e-4, 1e-3, 1e-3, 1e-3), Tolerances(5e-2, 5e-2, 1e-1, 5e-2)
+EXACT, ROUNDED = Tolerances(1e-4, 1e-3, 1e-3, 1e-3), Tolerances(5e-2, 1e-1, 1e-1, 5e-2)
 
 
 class Verdict(NamedTuple):

@@ -18,7 +18,13 @@ from shardwise.model.vision import Vision
 Attend = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 
 _IMPLEMENTATION, _KEYWORD = "shardwise", "shardwise_attend"
-_PROBE = ((5, 6, 7, 8, 9, 10, 11), (5, 6, 7, 12, 13, 14, 15), (16, 17, 18, 19, 20, 21, 22))
+# The long first line lies between the second and the start that they share, so a wrong position is far out.
+_PROBE = (
+    (25, 26, 27, *(8 + at * 7 % 19 for at in range(61))),
+    (25, 26, 27, 12, 13, 14, 15),
+    (29, 17, 18, 19, 20, 21, 22),
+)
+_COMPARED = 7  # tokens of each line
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
@@ -34,15 +40,20 @@ def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
     """From here on the model takes packed rows; or else, why it cannot. It needs its weights, and all its ranks."""
     if obstacle := _obstacle(model):
         return obstacle
-    config, row = language_model(model).config, pack([Line((), tokens, 0) for tokens in _PROBE])
+    config = language_model(model).config
+    row = pack([Line((), tokens[: getattr(config, "max_position_embeddings", None)], 0) for tokens in _PROBE])
     usual = config._attn_implementation
     with torch.no_grad():
-        plain = model(input_ids=torch.tensor(_PROBE, device=on), use_cache=False).logits.float()
+        plain = model(input_ids=torch.tensor([line[:_COMPARED] for line in _PROBE], device=on), use_cache=False).logits
         config._attn_implementation_internal = _IMPLEMENTATION
         inputs, _ = inputs_for(model, row, on)
-        packed = model(**inputs, **attending(RowAttention(row, on))).logits[0, np.stack(row.paths)].float()
+        places = np.stack([path[:_COMPARED] for path in row.paths])
+        packed = model(**inputs, **attending(RowAttention(row, on))).logits[0, places]
     reshard(model)
-    if (packed - plain).abs().mean() <= (1e-4 if dtype == torch.float32 else 5e-2) * plain.std(-1).mean():
+    error = (packed.float() - plain.float()).std(-1).mean(-1).max() / plain.float().std(
+        -1
+    ).mean()  # a shift is no error
+    if error <= (1e-4 if dtype == torch.float32 else 0.15):  # bf16's own rounding gives about 0.03
         return None
     config._attn_implementation_internal = usual
     return "a trial on packed sequences gave other logits"
