@@ -271,3 +271,18 @@ def test_bad_arguments_are_named(call, message):
         pair.push(1)
         with pytest.raises(InputError, match=message):
             call(pair)
+
+
+def test_a_rank_that_waits_after_rank_0_has_closed_still_counts_the_reader():
+    address, state = free_address(), {"w": torch.ones(2)}
+    first = Publisher(state, address, rank=0, world_size=2)
+    with Publisher(state, address, rank=1, world_size=2) as late, Subscriber({"w": torch.zeros(2)}, address) as reader:
+        with first:
+            first.push(1)
+            late.push(1)
+            reader.pull(1)
+            first.wait(1)
+        time.sleep(0.2)  # for the catalog to send the reader away
+        late.wait(1)
+        with pytest.raises(DeadlineError, match="1 of 2 readers hold version 1 when the publisher closed"):
+            late.wait(1, readers=2)

@@ -158,11 +158,11 @@ class Ledger:
             return reader, self._joined - 1
 
     def remove_reader(self, reader: ReaderRecord, *, cleanly: bool) -> None:
-        """One that pulled and then closed still counts as served; one that died does not."""
+        """One that pulled and then closed, or was sent away, still counts as served; one that died does not."""
         with self._changed:
             if reader in self._readers:
                 self._readers.remove(reader)
-                if cleanly and reader.holds is not None:
+                if (cleanly or self._closed) and reader.holds is not None:
                     self._departed[reader.name] = reader
                     if len(self._departed) > _MOST_DEPARTED:
                         del self._departed[next(iter(self._departed))]
