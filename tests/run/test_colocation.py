@@ -139,4 +139,6 @@ def test_each_side_really_frees_its_memory(tmp_path, tiny):
             held[colocate, phase] = [int(each) / weights for each in (tmp_path / "scratch" / phase).read_text().split()]
     assert held[False, "generate"][0] - held[True, "generate"][0] > 2.8  # the trainer's weights and both moments
     assert held[True, "generate"][0] < held[True, "step"][0] - 2.8
-    assert held[True, "step"][1] < held[True, "generate"][1] - 0.9
+    assert (
+        held[True, "step"][1] < held[False, "step"][1] - 1.8
+    )  # the generator's weights, and its view of the trainer's

@@ -68,3 +68,8 @@ def test_lora_resumes_on_another_layout_and_colocated(runs):
     assert_close_runs(runs, "run", "plain")
     assert "the lora settings" in runs.attempt("run", *LORA, "lora.alpha=6").err
     assert "no linear layer 'query', only q_proj" in runs.attempt("other", *LORA, "lora.targets=query").err
+
+
+def test_layers_that_peft_refuses_are_bad_input(tmp_path, tiny):
+    outcome = Runs(tmp_path, tiny("mamba")).attempt("run", "lora.rank=2")
+    assert (outcome.code, "lora.targets: peft refuses" in outcome.err) == (2, True)

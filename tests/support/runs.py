@@ -38,6 +38,10 @@ class _Forked(ForkedProcess):
         Path(os.environ["PIDS"], f".{spec.name}").write_text(str(self.pid))
         Path(os.environ["PIDS"], f".{spec.name}").replace(Path(os.environ["PIDS"], spec.name))
 
+    def _serve(self, *arguments):
+        torch.set_num_threads(1)  # torch makes its pool again after a fork, and two threads could race to do it
+        super()._serve(*arguments)
+
 
 def fork_workers():
     multiprocessing.current_process().daemon = False

@@ -40,8 +40,11 @@ class Adapters(nn.Module):
         config = peft.LoraConfig(
             r=settings.rank, lora_alpha=settings.alpha, target_modules=paths, fan_in_fan_out=transposed
         )
-        with torch.device("meta"):
-            peft.inject_adapter_in_model(config, model, _ADAPTER)
+        try:
+            with torch.device("meta"):
+                peft.inject_adapter_in_model(config, model, _ADAPTER)
+        except ValueError as error:
+            raise InputError(f"lora.targets: peft refuses to adapt these layers: {error}") from None
         model.eval()
         self._layers = [model.get_submodule(path) for path in paths]
         for path, layer in zip(paths, self._layers, strict=True):
