@@ -12,6 +12,8 @@ spec:
   backoffLimit: 10
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: "2.61.0"  # the image's
+    authOptions: {mode: token}  # KubeRay 1.6 makes the token, and gives it to every pod
     headGroupSpec:
       rayStartParams: {}
       template:

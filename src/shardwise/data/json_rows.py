@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.data import limits
 from shardwise.errors import InputError
 
-SPACE = r"[\s\ufeff]*+(?:(?:#|//).*+[\s\ufeff]*+)*+"  # between rows, with any comment lines
+SPACE = r"[\s\ufeff]*(?:(?:#|//).*(?:\n|\Z)[\s\ufeff]*)*"  # between rows, with any comment lines
 _SPACE = re.compile(SPACE)
 
 

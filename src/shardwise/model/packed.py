@@ -50,9 +50,8 @@ def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
         places = np.stack([path[:_COMPARED] for path in row.paths])
         packed = model(**inputs, **attending(RowAttention(row, on))).logits[0, places]
     reshard(model)
-    error = (packed.float() - plain.float()).std(-1).mean(-1).max() / plain.float().std(
-        -1
-    ).mean()  # a shift is no error
+    spread = plain.float().std(-1).mean()
+    error = (packed.float() - plain.float()).std(-1).mean(-1).max() / spread  # a common shift changes no probability
     if error <= (1e-4 if dtype == torch.float32 else 0.15):  # bf16's own rounding gives about 0.03
         return None
     config._attn_implementation_internal = usual
