@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardwise import device
 from shardwise.adapters.shard import Shard
 from shardwise.layout import Holding
 
@@ -39,7 +40,7 @@ def trace(
 ) -> dict[Any, list[Landing]]:
     """What `load` would put into each of `targets`. Tensors that share their memory are listed under the first."""
     placeholders = {
-        piece.name: torch.empty(piece.shape, dtype=getattr(torch, piece.dtype), device="meta") for piece in files
+        piece.name: torch.empty(piece.shape, dtype=device.dtype_named(piece.dtype), device="meta") for piece in files
     }
     with torch.no_grad(), _Tracer(placeholders, targets) as tracer:
         try:

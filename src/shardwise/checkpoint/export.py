@@ -60,8 +60,10 @@ def export(
         aside.mkdir(parents=True)
         with lanes_for(budget // (3 if amend else 2)) as lanes:
             verify.check_segments(verify.share_of_segments(folder, saved, 0, 1), lanes)
+            files = [file.with_experts_apart() for file in files]
+            layout = Directory.of(file.pieces for file in files)
             for name, group in zip(names, groups, strict=True):
-                _write_weights(aside / name, group, files, lanes, amend)
+                _write_weights(aside / name, group, files, layout, lanes, amend)
         if len(groups) > 1:
             homes = {piece.names[-1]: name for name, group in zip(names, groups, strict=True) for piece in group}
             total = sum(piece.nbytes for group in groups for piece in group)
@@ -114,13 +116,17 @@ def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
 
 
 def _write_weights(
-    path: Path, pieces: list[Piece], files: list[StoredFile], lanes: Lanes, amend: adapter.Merger | None
+    path: Path,
+    pieces: list[Piece],
+    files: list[StoredFile],
+    layout: Directory,
+    lanes: Lanes,
+    amend: adapter.Merger | None,
 ) -> None:
     pieces = sorted(pieces, key=lambda piece: -piece.itemsize)  # so that every tensor is aligned
     header = safetensors.encode_header(pieces, [piece.names[-1] for piece in pieces], {})
     room = max(1, min(lanes.budget, _MOST_SCRATCH_BYTES) // 8) * 8
-    files = [file.with_experts_apart() for file in files]
-    scratch, layout = device.byte_buffer(room), Directory.of(file.pieces for file in files)
+    scratch = device.byte_buffer(room)
     parts = [replace(piece, box=box) for piece in pieces for box in piece.box.split(room // piece.itemsize)]
     with path.open("xb", buffering=0) as file:
         write_at(file.fileno(), header, 0)

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -35,3 +36,7 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
 class Pulled(msgspec.Struct, frozen=True):
     bytes: int  # summed over the replica's ranks
     rise: int  # of memory during the pull, on the rank where it rose most
+
+    @staticmethod
+    def together(parts: Sequence["Pulled"]) -> "Pulled":
+        return Pulled(sum(each.bytes for each in parts), max((each.rise for each in parts), default=0))

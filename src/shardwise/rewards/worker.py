@@ -32,7 +32,7 @@ class RewardWorker:
     def score(self, tasks: list[Task]) -> Iterator[Outcome]:
         """Each outcome as soon as it is known."""
         if not self.form().concurrent:
-            yield from (self._outcome(at, task, lambda task: self._call(task)) for at, task in enumerate(tasks))
+            yield from (self._outcome(at, task, self._call) for at, task in enumerate(tasks))
             return
         slots = asyncio.Semaphore(self._settings.concurrency)
         places = {self._loop.create_task(self._await(task, slots)): at for at, task in enumerate(tasks)}

@@ -61,15 +61,14 @@ class Forward:
             paths = list(np.arange(rows.numel()).reshape(rows.shape))
         whole: list[list[int]] = [[], [], []]
         real: list[list[float]] = [[], [], []]
-        for index, ((rollout, advantage, weight), path) in enumerate(
-            zip(((each.rollout, each.advantage, each.weight) for each in samples), paths, strict=False)
-        ):
+        for index, (sample, path) in enumerate(zip(samples, paths, strict=False)):
+            rollout = sample.rollout
             trained = np.flatnonzero(rollout.loss_mask)
             whole[0] += path[len(rollout.prompt) - 1 + trained].tolist()
             whole[1] += [rollout.response[at] for at in trained]
             whole[2] += [index] * len(trained)
-            real[0] += [advantage] * len(trained)
-            real[1] += [weight] * len(trained)
+            real[0] += [sample.advantage] * len(trained)
+            real[1] += [sample.weight] * len(trained)
             real[2] += [rollout.logprobs[at] for at in trained]
         columns = (*torch.tensor(whole, dtype=torch.int64).to(self._on), *torch.tensor(real).to(self._on))
         return Batch(inputs, *columns)

@@ -72,7 +72,7 @@ class VllmEngine:
         if not self._llm.reset_prefix_cache():
             raise RunError("vLLM could not reset its prefix cache")
         self._llm.llm_engine.reset_encoder_cache()
-        return Pulled(sum(each.bytes for each in pulled), max(each.rise for each in pulled))
+        return Pulled.together(pulled)
 
     def disconnect(self) -> None:
         if self._lora:

@@ -49,9 +49,7 @@ class Generator:
             self._workers.stop(replica)
 
     def pull(self, address: str, version: int) -> Pulled:
-        self.wait_until_started()
-        pulled = self.on_all("pull", address, version, self._config.launch.timeout, returns=Pulled)
-        return Pulled(sum(each.bytes for each in pulled), max((each.rise for each in pulled), default=0))
+        return Pulled.together(self.on_all("pull", address, version, self._config.launch.timeout, returns=Pulled))
 
     def on_all(self, method: str, *arguments: object, returns: Any = None) -> list[Any]:
         self.wait_until_started()
