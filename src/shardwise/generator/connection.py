@@ -21,6 +21,10 @@ class Connection:
             report = self.subscriber.pull(version, exact=True, timeout=timeout)
         return Pulled(report.bytes, risen())
 
+    def suspend(self) -> None:
+        """Call it before the weights lose their memory. The plan and the publisher's mapped slots are kept."""
+        self.close()
+
     def close(self) -> None:
         subscriber, self.subscriber = self.subscriber, None
         if subscriber:

@@ -31,6 +31,9 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
     longest: int  # no prompt and response together have more tokens
     sleeps: bool = False
     from_files: bool = False  # load the weights as the engine itself would, and hold them as version 0
+    transport: str = "auto"
+    deterministic: bool = False
+    reserved: int = 0  # bytes of its device's free memory that a cache must leave to others
 
 
 class Pulled(msgspec.Struct, frozen=True):

@@ -17,6 +17,9 @@ class RunSettings(Section, frozen=True):
     steps: Annotated[Count, doc("steps in all")] = 100
     epochs: Annotated[Count | None, doc("in place of `run.steps`: as many as take each prompt this often")] = None
     seed: Annotated[CountOrZero, doc("decides the order of the prompts and every sample")] = 0
+    deterministic: Annotated[
+        bool, doc("on an accelerator, take only kernels whose results repeat bit for bit, which is slower")
+    ] = False
     dry: Annotated[bool, doc("check config and data, print each row as JSON, and load no weights")] = False
     memory_snapshot: Annotated[bool, doc("after the first step, say what holds each worker's memory")] = False
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], doc("where else the metrics go")] = []  # noqa: RUF012
@@ -26,6 +29,13 @@ class RunSettings(Section, frozen=True):
 
 class SyncSettings(Section, frozen=True):
     mode: Annotated[Literal["staged", "direct"], doc("copy the shards at each push, or read them in place")] = "staged"
+    slots: Annotated[
+        Literal["auto", "device", "host"],
+        doc("where staged copies rest; `auto` takes the accelerator if the run has one host and they fit"),
+    ] = "auto"
+    transport: Annotated[
+        Literal["auto", "shm", "tcp", "nixl"], doc("how weights travel; `auto` takes the fastest that works")
+    ] = "auto"
     budget: Annotated[Size, doc("limit on a rank's buffers for loading, syncing and checkpoints")] = DEFAULT_BUDGET
 
 
@@ -43,6 +53,13 @@ class LaunchSettings(Section, frozen=True):
         Text | None, doc("of a Ray cluster, or `auto`; by default `$RAY_ADDRESS`, else one is started on this host")
     ] = None
     nodes: Annotated[Count | None, doc("wait until the Ray cluster has this many nodes")] = None
+    accelerators: Annotated[
+        CountOrZero | None,
+        doc("of each Ray node, so that they are asked for before any has joined; by default what the nodes have"),
+    ] = None
+    oversubscribe: Annotated[
+        bool, doc("let several ranks share one accelerator if there are too few; slow, and meant for testing")
+    ] = False
     colocate: Annotated[
         bool | None,
         doc("whether trainer and generator take turns on the same devices; by default if there are too few"),

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise import device
 from shardwise.adapters.huggingface import compute_buffers
-from shardwise.adapters.module import reshard
+from shardwise.adapters.module import plain_names, reshard
 from shardwise.checkpoint.load import load
 from shardwise.errors import listed
 from shardwise.model.build import on_meta
@@ -79,6 +79,11 @@ class Policy:
         if self.reference:
             packing = self.forward.obstacle is None
             self._reference_forward = Forward(self.reference, self._device, self.compute_dtype, vision, packing=packing)
+
+    def staged_dtypes(self) -> dict[str, torch.dtype]:
+        """For each trained parameter, the dtype in which the model computes with it, and so publishes it."""
+        names = plain_names(dict(self.trained.named_parameters())).values()
+        return dict.fromkeys(names, self.compute_dtype)
 
     @contextmanager
     def frozen(self, *, reference: bool) -> Iterator[Forward]:

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from shardwise import device, disk, memory
-from shardwise.adapters.module import plain_names
 from shardwise.checkpoint import adapter
 from shardwise.checkpoint.background import PendingSave
 from shardwise.checkpoint.restore import restore
@@ -95,7 +94,7 @@ class TrainerWorker:
         """Rank 0 is given no address, and answers with the one for everyone else."""
         policy = self.learner.policy
         dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
-        staged = dict.fromkeys(plain_names(parameters).values(), dtype)  # buffers stay exact
+        staged = policy.staged_dtypes()  # buffers stay exact
         address = address or addresses.join(self._ip, 0)
         self._publisher = Publisher(policy.trained, address, mode=mode, dtype=staged, timeout=self._setup.timeout)
         if mode == "staged":
