@@ -1,6 +1,10 @@
 """Every error that shardwise raises, split by what the caller does next."""
 
+import os
+import re
 from collections.abc import Sequence
+
+_SCHEME = r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]*:"  # with fsspec's chains, as in `simplecache::s3:`
 
 
 class ShardwiseError(Exception):
@@ -35,3 +39,10 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     """Join items for a message, counting those that do not fit."""
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def refuse_url(path: str | os.PathLike[str], name: str) -> None:
+    """Raise if `path` is a URL, which would become a local folder such as `s3:`. `name` is its key or argument."""
+    slashes = "//" if isinstance(path, str) else "/"  # a `Path` has already made one slash of the two
+    if re.match(_SCHEME + slashes, os.fspath(path)):
+        raise InputError(f"{name}: {path} is a URL, and only a path is supported; mount the store, or copy the files")

@@ -14,7 +14,7 @@ import msgspec
 import yaml
 from msgspec import inspect as types
 
-from shardwise.errors import InputError, listed
+from shardwise.errors import InputError, listed, refuse_url
 from shardwise.run import checks, paths, schema
 from shardwise.run.config import Config
 from shardwise.sizes import parse_budget
@@ -51,7 +51,7 @@ def parse(arguments: Sequence[str]) -> Config:
 
 
 def parse_given(given: Mapping[str, Any] | str | os.PathLike[str], passed_reward: str | None) -> Config:
-    values = read_mapping(given) if isinstance(given, Mapping) else _read_file(Path(given).expanduser())
+    values = read_mapping(given) if isinstance(given, Mapping) else _read_file(given)
     config = build(paths.resolve(values, Path()) | ({"reward": passed_reward} if passed_reward else {}))
     checks.check_surroundings(config, passed_reward)
     return config
@@ -65,7 +65,7 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
             f"{files[-1]!r} is not of the form key=value, and only the first argument may be a file; "
             "put quotation marks around a glob or a list"
         )
-    values = _read_file(Path(files[0]).expanduser()) if files else {}
+    values = _read_file(files[0]) if files else {}
     overrides: dict[str, Any] = {}
     for argument in arguments[len(files) :]:
         _assign(overrides, _from_argument(argument), once=False)
@@ -80,8 +80,11 @@ def read_mapping(given: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: object) -> object:
         if isinstance(value, Mapping):
             return dict(value)
-        if isinstance(value, os.PathLike) or hasattr(value, "item"):  # such as NumPy's numbers
-            return os.fspath(value) if isinstance(value, os.PathLike) else value.item()
+        if isinstance(value, os.PathLike):
+            refuse_url(value, _MAPPING)
+            return os.fspath(value)
+        if hasattr(value, "item"):  # such as NumPy's numbers
+            return value.item()
         raise InputError(f"a config holds numbers, text, lists and mappings, not {value!r:.60}")
 
     text = yaml.safe_dump(msgspec.to_builtins(given, enc_hook=plain), sort_keys=False)
@@ -104,7 +107,9 @@ def build(values: dict[str, Any]) -> Config:
     return config
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(given: str | os.PathLike[str]) -> dict[str, Any]:
+    refuse_url(given, "the config file")
+    path = Path(os.path.expanduser(given))
     values: dict[str, Any] = {}
     _assign(values, _from_file(path), once=True)
     return paths.resolve(values, path.parent)

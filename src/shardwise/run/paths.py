@@ -6,7 +6,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from shardwise.errors import refuse_url
+
 FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss")
+_INPUT_KEYS = ("model.path", "data.train", "data.val", "data.template", "generator.python", *FUNCTION_KEYS)
+_OUTPUT_KEYS = ("run.dir", "trainer.offload.dir")
 
 
 def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
@@ -27,6 +31,9 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
     for name, value in values.items():
         if value is None:
             continue
+        if name in (*_INPUT_KEYS, *_OUTPUT_KEYS):
+            for text in value if isinstance(value, list) else [value]:
+                refuse_url(text, name)
         if name == "model.path" or (name == "data.template" and value not in ("model", "raw")):
             resolved[name] = found(value)
         elif name in ("data.train", "data.val"):
@@ -36,6 +43,6 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
         elif name in FUNCTION_KEYS and ":" in value:
             file, _, function = value.rpartition(":")
             resolved[name] = f"{found(file)}:{function}"
-        elif name in ("run.dir", "trainer.offload.dir"):
+        elif name in _OUTPUT_KEYS:
             resolved[name] = str(Path(os.path.expanduser(value)).absolute())
     return resolved
