@@ -20,7 +20,11 @@ class LayoutError(InputError):
 
 
 class CheckpointError(ShardwiseError, RuntimeError):
-    """A checkpoint is damaged, or could not be written."""
+    """A checkpoint is damaged, or could not be read or written."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's contents are wrong, so trying again will not help."""
 
 
 class SyncError(ShardwiseError, RuntimeError):

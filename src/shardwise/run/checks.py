@@ -51,8 +51,8 @@ def check_settings(config: Config) -> None:
         and config.sync.mode == "direct",
         "rollout.ahead cannot be combined with launch.colocate, where the two sides take turns": rollout.ahead
         and config.launch.colocate,
-        "launch.address and launch.nodes need launch.backend=ray": config.launch.backend != "ray"
-        and (config.launch.address or config.launch.nodes),
+        "launch.accelerators, launch.address and launch.nodes need launch.backend=ray": config.launch.backend != "ray"
+        and (config.launch.address or config.launch.nodes or config.launch.accelerators is not None),
     }
     if fault := next((message for message, found in faults.items() if found), None):
         raise InputError(fault)
