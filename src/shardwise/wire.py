@@ -137,11 +137,13 @@ class Channel:
 
     def receive_descriptor(self) -> int:
         try:
-            _, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
-            if not descriptors:
+            data, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
+            if not data:
                 raise ConnectionResetError("closed")
         except OSError as error:
             raise self._failure(error) from None
+        if not descriptors:  # the kernel drops one that it has no number for
+            raise SyncError(f"cannot take the shared memory of {self.peer}: Too many open files")
         os.set_inheritable(descriptors[0], False)
         return descriptors[0]
 
@@ -149,6 +151,15 @@ class Channel:
         poller = select.poll()
         poller.register(self.socket, select.POLLIN)
         return bool(poller.poll(1000 * seconds))
+
+    def hung_up(self) -> bool:
+        """Whether the connection has ended, even if something that the peer sent is still unread."""
+        poller = select.poll()
+        try:
+            poller.register(self.socket, select.POLLRDHUP)
+        except ValueError:  # closed here
+            return True
+        return bool(poller.poll(0))
 
     def stop_listening(self) -> None:
         """Wake a thread that waits for a request, but let a reply under way go out."""

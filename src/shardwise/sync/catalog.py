@@ -4,11 +4,12 @@ import threading
 
 import msgspec
 
+from shardwise import threads
 from shardwise.errors import ShardwiseError
 from shardwise.layout import Directory
 from shardwise.sync import messages as m
-from shardwise.sync.ledger import Ledger, ReaderRecord
-from shardwise.transport.connect import Listener
+from shardwise.sync.ledger import Ledger, RankRecord, ReaderRecord
+from shardwise.transport.connect import Listener, give_up_on_silence
 from shardwise.wire import Channel, ConnectionLostError, Message, Ok, Refusal, decode
 
 _REPLY_SECONDS = 60.0
@@ -24,6 +25,10 @@ class Catalog:
         self._listener = Listener(where, secret, self._serve)
         self.port = self._listener.port
 
+    def check(self) -> None:
+        """Raise if new peers can no longer join."""
+        self._listener.failures.check()
+
     def close(self) -> None:
         """The address is free at once. Ranks that are a moment behind rank 0 still get their last answers."""
         self._listener.stop_accepting()
@@ -33,23 +38,24 @@ class Catalog:
         if self._ledger.wait_for_ranks_to_leave(0):
             self._listener.close()
         else:
-            threading.Thread(target=self._linger, name="shardwise-linger", daemon=False).start()
+            threads.start("linger", self._linger, errors_to=self._listener.failures, daemon=False)
 
     def _linger(self) -> None:
         self._ledger.wait_for_ranks_to_leave(_LINGER_SECONDS)
         self._listener.close()
 
     def _serve(self, channel: Channel) -> None:
+        give_up_on_silence(channel)
         join: m.JoinAsRank | m.JoinAsReader = channel.receive(m.JoinAsRank | m.JoinAsReader)
         if isinstance(join, m.JoinAsRank):
-            self._ledger.add_rank(join)
+            rank = self._ledger.add_rank(join, channel.hung_up)
             try:
                 channel.send(Ok())
-                self._converse(channel, join.rank)
+                self._converse(channel, rank)
             finally:
-                self._ledger.remove_rank(join.rank)
+                self._ledger.remove_rank(rank)
         else:
-            reader, number = self._ledger.add_reader(join)
+            reader, number = self._ledger.add_reader(join, channel.hung_up)
             self._reader_channels.add(channel)
             try:
                 channel.send(m.Welcome(number))
@@ -58,13 +64,16 @@ class Catalog:
                 self._reader_channels.discard(channel)
                 self._ledger.remove_reader(reader, cleanly=False)
 
-    def _converse(self, channel: Channel, peer: int | ReaderRecord) -> None:
+    def _converse(self, channel: Channel, peer: RankRecord | ReaderRecord) -> None:
         request: Message | None = None
         while not isinstance(request, m.Leave):
             channel.set_timeout(None)
-            request = channel.receive(m.RankRequest if isinstance(peer, int) else m.ReaderRequest)
+            request = channel.receive(m.RankRequest if isinstance(peer, RankRecord) else m.ReaderRequest)
             try:
-                reply = self._for_rank(peer, request) if isinstance(peer, int) else self._for_reader(peer, request)
+                if isinstance(peer, RankRecord):
+                    reply = self._for_rank(peer, request)
+                else:
+                    reply = self._for_reader(peer, request)
             except ConnectionLostError:
                 raise
             except ShardwiseError as error:
@@ -72,7 +81,7 @@ class Catalog:
             channel.set_timeout(_REPLY_SECONDS)
             channel.send(reply)
 
-    def _for_rank(self, rank: int, request: Message | None) -> Message:
+    def _for_rank(self, rank: RankRecord, request: Message | None) -> Message:
         match request:
             case m.Commit(version, slot):
                 self._ledger.commit(rank, version, slot)
@@ -81,7 +90,7 @@ class Catalog:
             case m.Withdraw(wait):
                 self._ledger.withdraw(rank, wait)
             case m.AwaitReaders():
-                self._ledger.await_readers(request)
+                self._ledger.await_readers(rank, request)
             case m.Offer():
                 self._ledger.offer(rank, request)
             case m.Leave():

@@ -3,6 +3,8 @@
 import logging
 import secrets
 import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardwise.errors import DeadlineError, InputError, SyncError, listed
@@ -10,13 +12,27 @@ from shardwise.sync import messages as m
 from shardwise.wire import ConnectionLostError
 
 _MOST_DEPARTED = 4096
+_LOOK_SECONDS = 0.5  # between two looks at whether a waiting peer is still there
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
+class RankRecord:
+    """One connection of a rank."""
+
+    number: int
+    hung_up: Callable[[], bool]
+    present: bool = True
+
+
+@dataclass(eq=False)
 class ReaderRecord:
+    """One connection of a reader."""
+
     name: str
+    token: str
+    hung_up: Callable[[], bool]
     transport: str
     holds: int | None = None
     listing: m.Listing | None = None  # if it relays
@@ -26,6 +42,7 @@ class ReaderRecord:
     lease: m.Lease | None = None
     pinned: tuple[int, ...] = ()  # the versions that its lease protects
     revoked: str | None = None
+    present: bool = True
 
 
 class Ledger:
@@ -34,7 +51,8 @@ class Ledger:
         self._life = secrets.token_hex(8)
         self._changed = threading.Condition()
         self._closed = False
-        self._present: set[int] = set()
+        self._present: dict[int, RankRecord] = {}
+        self._tokens: dict[int, str] = {}  # of every rank that has joined
         self._left: set[int] = set()
         self._offers: dict[int, m.Offer] = {}
         self._epoch = 0
@@ -48,72 +66,77 @@ class Ledger:
     def close(self) -> None:
         """Send waiting readers away, to look for the next publisher."""
         with self._changed:
+            self._drop_dead_readers()
             self._closed = True
             self._changed.notify_all()
 
     # Ranks
 
-    def add_rank(self, join: m.JoinAsRank) -> None:
+    def add_rank(self, join: m.JoinAsRank, hung_up: Callable[[], bool]) -> RankRecord:
+        """Admit a new rank, or take back one of this life whose connection had failed."""
         with self._changed:
-            if self._left:  # a newcomer belongs to the next life, and must not complete a version of this one
-                raise SyncError(f"the publisher there has lost rank {min(self._left)}, and takes no new ranks")
-            if (join.world_size, join.mode) != (self._world_size, self._mode) or join.rank >= self._world_size:
-                raise InputError(
-                    f"rank {join.rank} has world_size={join.world_size} and mode={join.mode}, "
-                    f"but rank 0 has world_size={self._world_size} and mode={self._mode}"
-                )
-            if join.rank in self._present:
-                raise InputError(f"rank {join.rank} of this publisher is already taken")
-            self._present.add(join.rank)
+            known = bool(join.token) and self._tokens.get(join.rank) == join.token
+            if (earlier := self._present.get(join.rank)) and (known or earlier.hung_up()):
+                self.remove_rank(earlier)
+            if not known:
+                self._check_newcomer(join)
+            rank = self._present[join.rank] = RankRecord(join.rank, hung_up)
+            self._tokens[join.rank] = join.token
+            self._left.discard(join.rank)
+            for slot, version in (join.versions or {}).items():
+                self._slots.setdefault(version, {})[join.rank] = slot
+                self._announce(version)
+            return rank
 
-    def remove_rank(self, rank: int) -> None:
+    def remove_rank(self, rank: RankRecord) -> None:
         with self._changed:
-            if rank in self._present:
-                self._present.remove(rank)
-                self._left.add(rank)
-                self._retire(rank, self._versions_of(rank), 0, f"publisher rank {rank} left")
-                self._changed.notify_all()
+            if rank.present:
+                rank.present = False
+                del self._present[rank.number]
+                self._left.add(rank.number)
+                self._forget(rank, self._versions_of(rank))
+                # Every lease covers every rank, also one on a version that this rank was taking back.
+                self._revoke([reader for reader in self._readers if reader.pinned], f"publisher rank {rank.number} left")
 
     def wait_for_ranks_to_leave(self, seconds: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: not self._present, seconds)
 
-    def offer(self, holder: int | ReaderRecord, offer: m.Offer) -> None:
+    def offer(self, holder: RankRecord | ReaderRecord, offer: m.Offer) -> None:
         with self._changed:
+            _require_present(holder)
             if isinstance(holder, ReaderRecord):
                 holder.listing, holder.pieces = offer.listing(), offer.pieces
             else:
-                self._retire(holder, self._versions_of(holder), 0, f"rank {holder} moved its memory")
-                self._offers[holder] = offer
+                self._retire(holder, self._versions_of(holder), 0, "moved its memory")
+                self._offers[holder.number] = offer
                 self._epoch += 1
 
-    def reserve(self, rank: int, seconds: float) -> int:
+    def reserve(self, rank: RankRecord, seconds: float) -> int:
         with self._changed:
-            held = {self._slots[version][rank]: version for version in self._versions_of(rank)}
+            _require_present(rank)
+            held = {self._slots[version][rank.number]: version for version in self._versions_of(rank)}
             if free := set(range(m.SLOTS[self._mode])) - held.keys():
                 return min(free)
             newest = self._newest()
             slot = min(held, key=lambda slot: (held[slot] == newest, held[slot]))
-            self._retire(rank, [held[slot]], seconds, f"rank {rank} needed its slot for a newer version")
+            self._retire(rank, [held[slot]], seconds, "needed its slot for a newer version")
             return slot
 
-    def commit(self, rank: int, version: int, slot: int) -> None:
+    def commit(self, rank: RankRecord, version: int, slot: int) -> None:
         with self._changed:
-            if rank not in self._offers or slot >= m.SLOTS[self._mode]:
-                raise SyncError(f"rank {rank} has offered no slot {slot}")
-            overwritten = [old for old in self._versions_of(rank) if self._slots[old][rank] == slot]
-            self._retire(rank, overwritten, 0, f"rank {rank} pushed version {version} without calling reclaim()")
-            self._slots.setdefault(version, {})[rank] = slot
-            self._pushed[rank] = version
-            if self._is_whole(version):
-                self._highest_whole = max(self._highest_whole, version)
-                # Granted here, not by their own threads, so that a reclaim cannot overtake them.
-                for reader in [reader for reader in self._readers if reader.waiting]:
-                    self._try_to_grant(reader)
-            self._changed.notify_all()
+            _require_present(rank)
+            if rank.number not in self._offers or slot >= m.SLOTS[self._mode]:
+                raise SyncError(f"rank {rank.number} has offered no slot {slot}")
+            overwritten = [old for old in self._versions_of(rank) if self._slots[old][rank.number] == slot]
+            self._retire(rank, overwritten, 0, f"pushed version {version} without calling reclaim()")
+            self._slots.setdefault(version, {})[rank.number] = slot
+            self._pushed[rank.number] = version
+            self._announce(version)
 
-    def withdraw(self, rank: int, seconds: float) -> None:
+    def withdraw(self, rank: RankRecord, seconds: float) -> None:
         with self._changed:
+            _require_present(rank)
             versions = self._versions_of(rank)
 
             def wanted() -> bool:
@@ -121,19 +144,26 @@ class Ledger:
                 live = list(filter(self._may_become_whole, versions))
                 return not self._left and any(_satisfies(version, ask) for ask in requests for version in live)
 
-            self._changed.wait_for(lambda: not wanted(), seconds)
-            self._retire(rank, versions, seconds, f"rank {rank} took it back after waiting {seconds:g} s")
+            self._wait(rank, lambda: not wanted(), seconds)
+            self._retire(rank, versions, seconds, f"took it back after waiting {seconds:g} s")
             self._changed.notify_all()
 
-    def await_readers(self, ask: m.AwaitReaders) -> None:
+    def await_readers(self, rank: RankRecord, ask: m.AwaitReaders) -> None:
         def counted() -> list[ReaderRecord]:
             return [r for r in (*self._readers, *self._departed.values()) if ask.transport in (None, r.transport)]
 
         def ready() -> list[ReaderRecord]:
             return [reader for reader in counted() if reader.holds is not None and reader.holds >= ask.version]
 
+        def enough() -> bool:
+            if len(ready()) < ask.readers:
+                return False
+            self._drop_dead_readers()
+            return len(ready()) >= ask.readers
+
         with self._changed:
-            self._changed.wait_for(lambda: len(ready()) >= ask.readers or self._closed, ask.timeout)
+            self._wait(rank, lambda: enough() or self._closed, ask.timeout)
+            self._drop_dead_readers()
             if len(ready()) >= ask.readers:
                 return
             behind = [reader for reader in counted() if reader in self._readers and reader not in ready()]
@@ -147,10 +177,13 @@ class Ledger:
 
     # Readers
 
-    def add_reader(self, join: m.JoinAsReader) -> tuple[ReaderRecord, int]:
+    def add_reader(self, join: m.JoinAsReader, hung_up: Callable[[], bool]) -> tuple[ReaderRecord, int]:
         with self._changed:
             holds = join.holds.version if join.holds and join.holds.life == self._life else None
-            reader = ReaderRecord(join.name, join.transport, holds)
+            reader = ReaderRecord(join.name, join.token, hung_up, join.transport, holds)
+            # After a cut link, a reader can be back before this side has found its old connection dead.
+            for earlier in [other for other in self._readers if join.token and other.token == join.token]:
+                self.remove_reader(earlier, cleanly=False)
             self._departed.pop(join.name, None)
             self._readers.append(reader)
             self._joined += 1
@@ -160,7 +193,8 @@ class Ledger:
     def remove_reader(self, reader: ReaderRecord, *, cleanly: bool) -> None:
         """One that pulled and then closed, or was sent away, still counts as served; one that died does not."""
         with self._changed:
-            if reader in self._readers:
+            if reader.present:
+                reader.present = False
                 self._readers.remove(reader)
                 if (cleanly or self._closed) and reader.holds is not None:
                     self._departed[reader.name] = reader
@@ -173,9 +207,10 @@ class Ledger:
             return ask.exact and ask.version is not None and ask.version <= self._highest_whole
 
         with self._changed:
+            _require_present(reader)
             reader.waiting, reader.lease, reader.pinned, reader.revoked = ask, None, (), None
             self._try_to_grant(reader)
-            self._changed.wait_for(lambda: reader.lease or passed() or self._closed, ask.timeout)
+            self._wait(reader, lambda: reader.lease or passed() or self._closed, ask.timeout)
             reader.waiting = None
             if reader.lease:
                 return reader.lease
@@ -189,6 +224,7 @@ class Ledger:
 
     def release(self, reader: ReaderRecord, release: m.Release) -> str | None:
         with self._changed:
+            _require_present(reader)  # or its lease has protected nothing since it was dropped
             if reader.lease is None:
                 raise SyncError("there is no lease to release")
             if release.outcome != "untouched":
@@ -212,6 +248,48 @@ class Ledger:
 
     # With the lock held
 
+    def _check_newcomer(self, join: m.JoinAsRank) -> None:
+        if join.versions is not None:
+            raise SyncError(f"the publisher there is not the one that rank {join.rank} belonged to")
+        if self._left:  # a newcomer belongs to the next life, and must not complete a version of this one
+            raise SyncError(f"the publisher there has lost rank {min(self._left)}, and takes no new ranks")
+        if (join.world_size, join.mode) != (self._world_size, self._mode) or join.rank >= self._world_size:
+            raise InputError(
+                f"rank {join.rank} has world_size={join.world_size} and mode={join.mode}, "
+                f"but rank 0 has world_size={self._world_size} and mode={self._mode}"
+            )
+        if join.rank in self._present:
+            raise InputError(f"rank {join.rank} of this publisher is already taken")
+
+    def _wait(self, peer: RankRecord | ReaderRecord, condition: Callable[[], object], seconds: float) -> None:
+        """Wait for `condition` or for the time to run out, but only while `peer` is there to be answered.
+
+        The thread that waits here is the one that would otherwise read the end of that peer's connection.
+        """
+        deadline = time.monotonic() + seconds
+        while True:
+            left = deadline - time.monotonic()
+            met = self._changed.wait_for(lambda: not peer.present or condition(), min(left, _LOOK_SECONDS))
+            _require_present(peer)
+            if met or left <= _LOOK_SECONDS:
+                return
+            if peer.hung_up():
+                raise ConnectionLostError("the peer left while it waited")
+
+    def _drop_dead_readers(self) -> None:
+        if not self._closed:  # by then we have hung up on them ourselves
+            for reader in [reader for reader in self._readers if reader.hung_up()]:
+                self.remove_reader(reader, cleanly=False)
+
+    def _announce(self, version: int) -> None:
+        """Serve those who wait for `version`, if it is now whole."""
+        if self._is_whole(version):
+            self._highest_whole = max(self._highest_whole, version)
+            # Granted here, not by their own threads, so that a reclaim cannot overtake them.
+            for reader in [reader for reader in self._readers if reader.waiting]:
+                self._try_to_grant(reader)
+        self._changed.notify_all()
+
     def _is_whole(self, version: int) -> bool:
         return len(self._slots.get(version, ())) == self._world_size
 
@@ -224,8 +302,8 @@ class Ledger:
     def _newest(self) -> int | None:
         return max(filter(self._is_whole, self._slots), default=None)
 
-    def _versions_of(self, rank: int) -> list[int]:
-        return [version for version, ranks in self._slots.items() if rank in ranks]
+    def _versions_of(self, rank: RankRecord) -> list[int]:
+        return [version for version, ranks in self._slots.items() if rank.number in ranks]
 
     def _try_to_grant(self, reader: ReaderRecord) -> None:
         ask = reader.waiting
@@ -247,21 +325,29 @@ class Ledger:
         base_slots = slots[1] if len(slots) > 1 else None
         reader.lease = m.Lease(m.Stamp(self._life, version), self._epoch, slots[0], base_slots, relays)
 
-    def _retire(self, rank: int, versions: list[int], seconds: float, reason: str) -> None:
+    def _retire(self, rank: RankRecord, versions: list[int], seconds: float, deed: str) -> None:
         """Grant no more leases on these versions, wait for those that exist, and revoke what is left."""
-        for version in versions:
-            self._slots[version].pop(rank)
-            if not self._slots[version]:
-                del self._slots[version]
 
         def reading() -> list[ReaderRecord]:
             return [reader for reader in self._readers if any(version in versions for version in reader.pinned)]
 
-        if versions and not self._changed.wait_for(lambda: not reading(), seconds):
-            for reader in reading():
-                log.warning("revoked the lease of %s on version %d: %s", reader.name, reader.pinned[0], reason)
-                reader.pinned, reader.revoked = (), reason
-            self._changed.notify_all()
+        if versions:
+            self._forget(rank, versions)
+            self._wait(rank, lambda: not reading(), seconds)
+            if late := reading():
+                self._revoke(late, f"rank {rank.number} {deed}")
+
+    def _forget(self, rank: RankRecord, versions: list[int]) -> None:
+        for version in versions:
+            self._slots[version].pop(rank.number)
+            if not self._slots[version]:
+                del self._slots[version]
+
+    def _revoke(self, readers: list[ReaderRecord], reason: str) -> None:
+        for reader in readers:
+            log.warning("revoked the lease of %s on version %d: %s", reader.name, reader.pinned[0], reason)
+            reader.pinned, reader.revoked = (), reason
+        self._changed.notify_all()
 
     def _status(self) -> str:
         newest = self._newest()
@@ -272,6 +358,12 @@ class Ledger:
         if self._left:
             facts.append(f"rank {listed(sorted(self._left))} left")
         return "; ".join(facts)
+
+
+def _require_present(peer: RankRecord | ReaderRecord) -> None:
+    """A request may still come from a connection that a newer one has replaced. It must change nothing."""
+    if not peer.present:
+        raise ConnectionLostError("this connection has been given up")
 
 
 def _satisfies(version: int, ask: m.Acquire) -> bool:

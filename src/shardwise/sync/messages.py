@@ -55,6 +55,8 @@ class JoinAsRank(Message, frozen=True):
     rank: Index
     world_size: Index
     mode: Mode
+    token: Name = ""  # the same on each connection of one rank
+    versions: dict[Index, Index] | None = None  # by slot: what a rank that comes back still holds
 
 
 class Reserve(Message, frozen=True):
@@ -99,6 +101,7 @@ class JoinAsReader(Message, frozen=True):
     name: Name
     transport: Name
     holds: Stamp | None
+    token: Name = ""  # the same on each connection of one reader
 
 
 class Welcome(Message, frozen=True):

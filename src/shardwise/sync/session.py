@@ -1,6 +1,8 @@
 """A reader's connection to the catalog. It outlives the publishers that it talks to."""
 
 import contextlib
+import os
+import secrets
 import time
 from collections.abc import Callable
 
@@ -28,6 +30,7 @@ class Session:
     ) -> None:
         """`offer` is given our address towards the catalog, and says what this reader relays."""
         self._where, self._secret, self._introduce, self._offer = where, secret, introduce, offer
+        self._token = secrets.token_hex(8)
         self._channel: Channel | None = None
         self._offered: m.Offer | None = None
         self._pieces: dict[str, Holding] = {}
@@ -82,7 +85,8 @@ class Session:
     def _join(self, patience: float) -> Channel:
         channel = connect.dial(self._where, self._secret, f"the publisher at {address.join(*self._where)}", patience)
         try:
-            self.number = channel.call(self._introduce(), m.Welcome, patience).number
+            token = f"{self._token}/{os.getpid()}"  # a forked copy of this reader is another reader
+            self.number = channel.call(replace(self._introduce(), token=token), m.Welcome, patience).number
         except BaseException:
             channel.close()
             raise

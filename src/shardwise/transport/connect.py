@@ -9,8 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from shardwise import threads
 from shardwise.errors import InputError, ShardwiseError, SyncError
-from shardwise.transport import address
+from shardwise.transport import address, forks
 from shardwise.wire import Channel, ConnectionLostError, Refusal
 
 _GREETING = b"shardwise sync 1"  # ends in the protocol's version
@@ -19,6 +20,7 @@ _HANDSHAKE_SECONDS = 10.0
 _LAST_REPLY_SECONDS = 1.0
 _MOST_HANDSHAKES = 512
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
+_UNACKNOWLEDGED_SECONDS = 30  # as long as those probes take
 
 Where = tuple[str, int] | str
 """An IP address and port, or the name of a Unix socket that vanishes with its process."""
@@ -26,18 +28,24 @@ Where = tuple[str, int] | str
 log = logging.getLogger(__name__)
 
 
+class NobodyListensError(ConnectionLostError):
+    """The host answers, so the link is sound, but no process has that address."""
+
+
 def dial(where: Where, secret: bytes, peer: str, timeout: float) -> Channel:
-    connection = _socket_for(where)
     try:
-        connection.settimeout(timeout)
-        connection.connect(_native(where))
-        # With nobody listening on a loopback port, the kernel can connect a socket to itself.
-        if isinstance(where, tuple) and connection.getsockname() == connection.getpeername():
-            raise ConnectionRefusedError("Connection refused")
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(_socket_for(where))
+            connection.settimeout(timeout)
+            connection.connect(_native(where))
+            # With nobody listening on a loopback port, the kernel can connect a socket to itself.
+            if isinstance(where, tuple) and connection.getsockname() == connection.getpeername():
+                raise ConnectionRefusedError("Connection refused")
+            channel = _channel(connection, peer, timeout)
+            on_failure.pop_all()
     except OSError as error:
-        connection.close()
-        raise ConnectionLostError(f"cannot reach {peer}: {error.strerror or error}") from None
-    channel = _channel(connection, peer, timeout)
+        kind = NobodyListensError if isinstance(error, ConnectionRefusedError) else ConnectionLostError
+        raise kind(f"cannot reach {peer}: {error.strerror or error}") from None
     try:
         ours = secrets.token_bytes(_NONCE_BYTES)
         channel.write(_GREETING + ours)
@@ -51,30 +59,38 @@ def dial(where: Where, secret: bytes, peer: str, timeout: float) -> Channel:
     return channel
 
 
+def give_up_on_silence(channel: Channel) -> None:
+    """End a TCP connection whose peer's host acknowledges nothing. The kernel would resend for a quarter of an hour."""
+    channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNACKNOWLEDGED_SECONDS)
+
+
 class Listener:
-    """Runs `serve` on a thread for each peer that has the secret. A peer's fault ends only its own connection."""
+    """Runs `serve` on a thread for each peer that has the secret.
+
+    An error while serving goes to that peer, and ends only its connection. If the listener itself fails,
+    it refuses new peers, and `failures` has the reason for its owner.
+    """
 
     def __init__(self, where: Where, secret: bytes, serve: Callable[[Channel], None]) -> None:
         self._secret, self._serve = secret, serve
-        self._socket = _socket_for(where)
         try:
-            self._socket.bind(_native(where))
-            self._socket.listen(socket.SOMAXCONN)
+            with contextlib.ExitStack() as on_failure:
+                self._socket = on_failure.enter_context(_socket_for(where))
+                self._socket.bind(_native(where))
+                self._socket.listen(socket.SOMAXCONN)
+                on_failure.pop_all()
         except OSError as error:
-            self._socket.close()
             shown = address.join(*where) if isinstance(where, tuple) else where
             raise SyncError(f"cannot listen on {shown}: {error.strerror}") from None
         self.port: int = self._socket.getsockname()[1] if isinstance(where, tuple) else 0
+        self.failures = threads.Failures(self._give_up, SyncError)
         self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
-        self._threads: dict[Channel, threading.Thread] = {}
+        self._threads: dict[Channel, threads.Job[None]] = {}
         self._stopped = threading.Event()
-        self._acceptor = threading.Thread(target=self._accept, name="shardwise-accept", daemon=True)
-        self._acceptor.start()
+        self._acceptor = threads.start("accept", self._accept, errors_to=self.failures)
 
     def stop_accepting(self) -> None:
-        self._stopped.set()
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._refuse_peers()
         self._acceptor.join(_HANDSHAKE_SECONDS)
         self._socket.close()
 
@@ -89,6 +105,15 @@ class Listener:
             channel.interrupt()
             thread.join(_HANDSHAKE_SECONDS)
 
+    def _refuse_peers(self) -> None:
+        self._stopped.set()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _give_up(self, error: ShardwiseError) -> None:
+        self._refuse_peers()
+        log.error("no more connections are accepted: %s", error)
+
     def _accept(self) -> None:
         while not self._stopped.is_set():
             try:
@@ -96,13 +121,23 @@ class Listener:
             except OSError:  # closed, or out of descriptors for now
                 self._stopped.wait(0.05)
                 continue
-            if not self._handshakes.acquire(blocking=False):
+            forks.close_in_children(connection)
+            if self._handshakes.acquire(blocking=False):
+                self._start_serving(connection, address.join(*origin[:2]) if origin else "a local peer")
+            else:
                 connection.close()
-                continue
-            channel = _channel(connection, address.join(*origin[:2]) if origin else "a local peer", _HANDSHAKE_SECONDS)
-            thread = threading.Thread(target=self._run, args=(channel,), name="shardwise-serve", daemon=True)
-            self._threads[channel] = thread
-            thread.start()
+
+    def _start_serving(self, connection: socket.socket, peer: str) -> None:
+        try:
+            channel = _channel(connection, peer, _HANDSHAKE_SECONDS)
+            job = threads.start("serve", self._run, channel, errors_to=self.failures)
+        except (OSError, RuntimeError) as error:  # the peer has left already, or no thread is to be had for now
+            log.warning("dropped the connection from %s: %s", peer, error)
+            self._handshakes.release()
+            connection.close()
+            return
+        self._threads[channel] = job
+        job.add_done_callback(lambda _: self._threads.pop(channel))
 
     def _run(self, channel: Channel) -> None:
         try:
@@ -111,14 +146,12 @@ class Listener:
         except ConnectionLostError:
             pass
         except ShardwiseError as error:
-            with contextlib.suppress(SyncError):
-                channel.set_timeout(_HANDSHAKE_SECONDS)
-                channel.send(Refusal.of(error))
-        except Exception:
+            _refuse(channel, error)
+        except Exception as error:
             log.exception("dropped the connection from %s", channel.peer)
+            _refuse(channel, SyncError(f"the other side failed with {type(error).__name__}: {error}"))
         finally:
             channel.close()
-            del self._threads[channel]
 
     def _admit(self, channel: Channel) -> bool:
         try:
@@ -134,12 +167,20 @@ class Listener:
         return admitted
 
 
+def _refuse(channel: Channel, error: ShardwiseError) -> None:
+    with contextlib.suppress(SyncError):
+        channel.set_timeout(_HANDSHAKE_SECONDS)
+        channel.send(Refusal.of(error))
+
+
 def _socket_for(where: Where) -> socket.socket:
     if isinstance(where, str):
-        return socket.socket(socket.AF_UNIX)
-    made = socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET)
-    # Also when dialling: the kernel may lend a reader the very port that a publisher is about to need.
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        made = socket.socket(socket.AF_UNIX)
+    else:
+        made = socket.socket(socket.AF_INET6 if ":" in where[0] else socket.AF_INET)
+        # Also when dialling: the kernel may lend a reader the very port that a publisher is about to need.
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    forks.close_in_children(made)
     return made
 
 
