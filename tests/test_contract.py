@@ -13,7 +13,8 @@ import shardwise
 from shardwise.run import schema
 
 SIGNATURES = {
-    "Publisher": "state address * mode rank world_size dtype rename secret interface group lease_seconds timeout",
+    "Publisher": "state address * mode rank world_size dtype rename secret interface group lease_seconds timeout "
+    "slots budget",
     "Publisher.push": "self version",
     "Publisher.reclaim": "self",
     "Publisher.wait": "self version readers timeout",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from shardwise.errors import RunError
+from shardwise.errors import InputError, RunError
 from shardwise.layout import Box
 from shardwise.sizes import format_bytes
 
@@ -36,8 +36,15 @@ def allocate(nbytes: int, folder: Path) -> torch.Tensor:
     return torch.frombuffer(_allocate(nbytes, folder), dtype=torch.uint8)
 
 
+def require_moving_storages(purpose: str) -> None:
+    """Refuse a torch that cannot put other memory under a tensor and all its views."""
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        raise InputError(f"{purpose} needs torch 2.13 or later, and this is torch {torch.__version__}")
+
+
 def adopt(tensors: Iterable[torch.Tensor], folder: Path) -> torch.Tensor:
     """Put a new file under these host tensors, which become zeros. Returns all its bytes."""
+    require_moving_storages("offloading to disk")
     storages = list({t.untyped_storage()._cdata: t.untyped_storage() for t in tensors if t.numel()}.values())
     *offsets, nbytes = accumulate((-(-each.nbytes() // _ALIGNMENT) * _ALIGNMENT for each in storages), initial=0)
     mapping = _allocate(nbytes, folder)

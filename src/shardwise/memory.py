@@ -24,13 +24,13 @@ class Holder(NamedTuple):
     remedy: str  # the settings that would lower it
 
 
-_SHARED = Path("/dev/shm")
+_SHARED, _STATUS = Path("/dev/shm"), Path("/proc/self/status")
 _carried = [Peak()]  # a peak that `rise` had to reset
 
 
 def take_peak() -> Peak:
     """The most held since the last call. The host figure is resident memory, shared and mapped pages included."""
-    host = _status_bytes("VmHWM")
+    host = _resident_peak()
     with contextlib.suppress(OSError):  # some sandboxes refuse; the figure is then the peak so far
         Path("/proc/self/clear_refs").write_text("5")
     device = sys.modules.get("shardwise.device")  # a process that has not imported it uses no accelerator
@@ -49,9 +49,10 @@ def rise() -> Iterator[Callable[[], int]]:
         risen, _carried[0] = max(0, peak.host - start.host, peak.device - start.device), before.higher(peak)
 
 
-def _status_bytes(name: str) -> int:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(name))
-    return int(line.split()[1]) * 1024
+def _resident_peak() -> int:
+    """gVisor keeps no peak, and there the figure is what is resident now."""
+    fields = dict(line.partition(":")[::2] for line in _STATUS.read_text().splitlines())
+    return int(fields.get("VmHWM", fields["VmRSS"]).split()[0]) * 1024
 
 
 def is_exhausted(error: BaseException) -> bool:

@@ -27,7 +27,7 @@ _Job = TypeVar("_Job")
 def lanes_for(budget: int, tensors: Iterable[torch.Tensor] = ()) -> Iterator[Lanes]:
     devices = device.accelerators(tensors)
     device.synchronize(devices)
-    lanes = Lanes(budget, pinned=bool(devices))
+    lanes = Lanes(budget, devices)
     try:
         yield lanes
     finally:

@@ -23,7 +23,8 @@ class Connection:
 
     def suspend(self) -> None:
         """Call it before the weights lose their memory. The plan and the publisher's mapped slots are kept."""
-        self.close()
+        if self.subscriber:
+            self.subscriber._suspend()
 
     def close(self) -> None:
         subscriber, self.subscriber = self.subscriber, None

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from shardwise import device
+from shardwise.adapters.describe import Description
 from shardwise.errors import SyncError
 from shardwise.layout import Holding
 from shardwise.sync import messages as m
 from shardwise.sync.relay import Detour
-from shardwise.sync.transfer import Stage, Transfer
+from shardwise.sync.transfer import Round, Stage, Transfer
 from shardwise.transport.choose import Opener
 from shardwise.transport.delta import DeltaLink
 from shardwise.transport.proof import ChecksumError, ProofLink
@@ -54,6 +55,19 @@ class Filler:
             each.finish()
             device.synchronize(self._transfer.links.reader.devices)
         return tally
+
+    def release_targets(self) -> None:
+        """Before the reader's memory moves or is unmapped."""
+        self._drop_detour()
+        self._transfer.release_targets()
+
+    def drop_rounds(self) -> None:
+        """Let go of the scratch memory, until `aim_at` brings new."""
+        self._transfer.rounds = []
+
+    def aim_at(self, description: Description, rounds: list[Round]) -> None:
+        """After it has moved."""
+        self._transfer.aim_at(description, rounds)
 
     def close(self) -> None:
         self._drop_detour()

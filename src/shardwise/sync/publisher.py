@@ -13,6 +13,7 @@ from shardwise.adapters.describe import Rename
 from shardwise.adapters.shard import State
 from shardwise.adapters.watch import WatchedState
 from shardwise.errors import DeadlineError, InputError, SyncError
+from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.sync import arguments, staging
 from shardwise.sync import messages as m
 from shardwise.sync.catalog import Catalog
@@ -44,6 +45,8 @@ class Publisher:
         group: a process group of the ranks and the readers, for `transport="group"`.
         lease_seconds: how long `push`, `reclaim` and `close` wait for a reader before revoking its lease.
         timeout: how long to wait for rank 0.
+        slots: where staged copies rest: in `"host"` memory, or on the `"device"`, from which they never cross to it.
+        budget: a hard limit on the temporaries of a staged push.
     """
 
     def __init__(
@@ -61,9 +64,12 @@ class Publisher:
         group: dist.ProcessGroup | None = None,
         lease_seconds: float = 60.0,
         timeout: float = 120.0,
+        slots: staging.Slots = "host",
+        budget: int | str = DEFAULT_BUDGET,
     ) -> None:
         arguments.one_of("mode", mode, m.SLOTS)
-        self._mode, self._dtype = mode, dtype
+        staging.check_slots(slots, mode)
+        self._mode, self._dtype, self._slots, self._budget = mode, dtype, slots, parse_budget(budget)
         self._rank, self._world_size = _place(rank, world_size)
         self._lease_seconds = arguments.seconds("lease_seconds", lease_seconds)
         self._timeout = arguments.seconds("timeout", timeout)
@@ -172,9 +178,9 @@ class Publisher:
             pieces = staging.staged_pieces(description, self._dtype)
             if self._source is None or self._source.pieces != pieces:
                 self._stop_serving()
-                self._serve(staging.slots_for(pieces, description))
+                self._serve(staging.slots_for(pieces, description, self._slots))
             assert self._source
-            self._copies = staging.copies_into(self._source, description)
+            self._copies = staging.copies_into(self._source, description, self._budget)
         self._generation = self._watched.generation
 
     def _serve(self, source: Source) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Literal, get_args
 
 import torch
 from msgspec.structs import replace
@@ -11,14 +12,20 @@ from shardwise.adapters.describe import Description
 from shardwise.errors import InputError, listed
 from shardwise.layout import Piece
 from shardwise.layout.dtypes import DTYPES
-from shardwise.sync.messages import SLOTS
-from shardwise.transport.arena import adopt, allocate_slots
+from shardwise.sync import arguments
+from shardwise.sync.messages import SLOTS, Mode
+from shardwise.transport.arena import adopt, allocate, lay_out
 from shardwise.transport.copying import CopyList
 from shardwise.transport.protocol import Source
 
 StagedDtype = torch.dtype | str | Mapping[str, torch.dtype | str] | None
+Slots = Literal["host", "device"]
 
 log = logging.getLogger(__name__)
+
+
+class ComputedIn(dict[str, torch.dtype]):
+    """The dtypes in which the publisher's own model computes. A reader that holds more precision loses nothing."""
 
 
 def staged_pieces(description: Description, dtype: StagedDtype) -> list[Piece]:
@@ -30,21 +37,45 @@ def staged_pieces(description: Description, dtype: StagedDtype) -> list[Piece]:
         named = [name for name in (*piece.names, *keys) if name in by_name]
         unused.difference_update(named)
         staged, held = by_name[named[0]] if named else for_all, DTYPES[piece.dtype]
-        pieces.append(
-            replace(piece, dtype=staged, rounded=not DTYPES[staged].holds(held)) if staged and held.floating else piece
-        )
+        if staged and held.floating:
+            rounded = not DTYPES[staged].holds(held) and not isinstance(dtype, ComputedIn)
+            piece = replace(piece, dtype=staged, rounded=rounded)
+        pieces.append(piece)
     if unused:
         log.warning("dtype= names tensors that this rank does not hold: %s", listed(sorted(unused)))
     return pieces
 
 
-def slots_for(pieces: list[Piece], description: Description) -> Source:
-    arena, slots = allocate_slots(pieces, SLOTS["staged"])
-    return Source(pieces, slots, [arena], pin=device.Pin(arena.bytes(), device.accelerators(description.views)))
+def check_slots(slots: Slots, mode: Mode) -> None:
+    arguments.one_of("slots", slots, get_args(Slots))
+    if slots == "device" and mode != "staged":
+        raise InputError('slots="device" needs mode="staged"; a direct push has no slots')
+    if slots == "device" and device.current() == device.HOST:
+        raise InputError('slots="device" needs an accelerator, and this process has none')
 
 
-def copies_into(source: Source, description: Description) -> list[CopyList]:
-    return [CopyList(zip(slot, description.views, strict=True)) for slot in source.slots]
+def slots_for(pieces: list[Piece], description: Description, slots: Slots) -> Source:
+    """Both slots in one allocation, so that a reader needs one handle."""
+    count, devices = SLOTS["staged"], device.accelerators(description.views)
+    offsets, nbytes = lay_out([((slot, *piece.box.size), piece.nbytes) for slot in range(count) for piece in pieces])
+    if slots == "device":
+        arenas, memory = [], device.byte_buffer(nbytes, next(iter(devices), device.current()))
+    else:
+        arenas = [arena := allocate(nbytes)]
+        memory = arena.bytes()
+        if devices and (refusal := arena.pin(arena.address, next(iter(devices)))):
+            log.warning("the staged slots cannot be pinned, so pushes are slower: %s", refusal)
+    views = [
+        memory[offset : offset + piece.nbytes].view(device.dtype_named(piece.dtype)).view(piece.box.size)
+        for piece, offset in zip(pieces * count, offsets, strict=True)
+    ]
+    return Source(pieces, [views[slot * len(pieces) : (slot + 1) * len(pieces)] for slot in range(count)], arenas)
+
+
+def copies_into(source: Source, description: Description, budget: int) -> list[CopyList]:
+    """For each slot. Between devices a copy may pass through two temporaries, which `budget` limits."""
+    most = budget // 2 if source.devices | device.accelerators(description.views) else None
+    return [CopyList(zip(slot, description.views, strict=True), most) for slot in source.slots]
 
 
 def live_source(description: Description) -> Source:

@@ -96,6 +96,8 @@ class Subscriber:
         self._planned_for: tuple[str, int] | None = None
         self._gate = relaying.Gate() if relay else None
         self._relay: tuple[Server, m.Offer] | None = None
+        self._rounds: list[Round] = []
+        self._wanted: object = None  # all that the plan and the buffers depend on
         self._follow_state()
         self._session = Session(self._catalog, self._secret, self._introduce, self._relay_offer)
         self._session.join_if_there()
@@ -122,8 +124,7 @@ class Subscriber:
         timeout = arguments.seconds("timeout", timeout)
         self._watched.refresh()
         if self._generation != self._watched.generation:
-            self._stop()
-            self._holds = None
+            self._suspend()
             self._follow_state()
         self._reader.patience = self._session.patience = max(timeout, _LEAST_PATIENCE)
         self._attempt += 1
@@ -142,7 +143,9 @@ class Subscriber:
         if not self._closed:
             self._closed = True
             self._session.close()
-            self._stop()
+            self._stop_relaying()
+            self._stop_reading()
+            self._rounds = []
 
     def __enter__(self) -> Self:
         return self
@@ -157,6 +160,7 @@ class Subscriber:
             filler.prepare(lease)
             device.synchronize(self._reader.devices)  # the engine may still be reading its weights
             touched, self._holds = True, None
+            self._begin_writing()
             if self._gate:
                 self._gate.shut()
             tally = filler.fill(lease)
@@ -188,20 +192,33 @@ class Subscriber:
         return self._filler
 
     def _follow_state(self) -> None:
+        """Set up for where the tensors are now. If they have only moved, the plan, links and buffers are kept."""
         description = self._watched.description
         description.check_writable()
+        self._rounds = []
+        if self._filler:
+            self._filler.drop_rounds()  # so that two scratch buffers never exist together
         self._rounds, scratch_bytes = self._plan_rounds()
         devices = device.accelerators([*description.views, *(view for each in self._rounds for view in each.landings)])
-        lanes = Lanes(self._budget - scratch_bytes, pinned=bool(devices))
-        self._reader = Reader(
-            self._secret, self._catalog[0], lanes, devices, _LEAST_PATIENCE, self._group, self._interface_ip
-        )
-        self._generation = self._watched.generation
+        wanted = description.pieces, list(description.quantised), [each.pieces for each in self._rounds], devices
+        if wanted != self._wanted:
+            if self._wanted is not None:
+                self._stop_reading()
+            lanes = Lanes(self._budget - scratch_bytes, devices)
+            self._reader = Reader(
+                self._secret, self._catalog[0], lanes, devices, _LEAST_PATIENCE, self._group, self._interface_ip
+            )
+        elif self._filler:
+            self._filler.aim_at(description, self._rounds)
+        self._wanted, self._generation = wanted, self._watched.generation
 
     def _plan_rounds(self) -> tuple[list[Round], int]:
         """What cannot be written in place, and the part of the budget that it takes."""
         description = self._watched.description
         return quantise.rounds(description, self._budget), quantise.scratch_bytes(description, self._budget)
+
+    def _begin_writing(self) -> None:
+        """Called once the version is leased and its holders are reached, before the first write of a pull."""
 
     def _introduce(self) -> m.JoinAsReader:
         return m.JoinAsReader(self._name, self._transport, self._holds)
@@ -216,15 +233,24 @@ class Subscriber:
         if self._filler:
             self._filler.close()
 
-    def _stop(self) -> None:
-        """Let go of everything that points into the state's memory."""
+    def _suspend(self) -> None:
+        """Let go of every address in the state's memory, which is about to be freed or has moved."""
+        self._holds = None
+        self._stop_relaying()
+        if self._filler:
+            self._filler.release_targets()
+
+    def _stop_relaying(self) -> None:
         if self._gate:
             self._gate.finish(self._attempt, None)
         if self._relay:
             self._relay[0].close()
+        self._relay = None
+
+    def _stop_reading(self) -> None:
         self._disconnect()
         self._reader.close()
-        self._relay, self._filler, self._rounds = None, None, []
+        self._filler = None
 
 
 def _not_whole(lease: m.Lease, cause: str) -> str:

@@ -41,6 +41,12 @@ class Links:
         for link in self._open.values():
             link.interrupt()
 
+    def release_targets(self) -> None:
+        """Close the links that have registered the reader's memory. The others do not depend on where it is."""
+        if self.reader.nixl_agent:
+            self.close()
+            self.reader.close_nixl_agent()
+
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
@@ -83,16 +89,17 @@ class Stage:
 
 
 class Transfer:
+    """A plan, and the stages that carry it out in the memory that the reader has now."""
+
     def __init__(
         self, links: Links, source: Directory, description: Description, rounds: list[Round], number: int
     ) -> None:
-        self.links, self.description = links, description
+        self.links = links
         plain = [position for position in range(len(description.pieces)) if position not in description.quantised]
-        target = Description([description.pieces[at] for at in plain], [description.views[at] for at in plain])
+        target = _all_targets(description, rounds)
+        self._pieces = target.pieces
         stage_of = [0] * len(plain)
         for stage, each in enumerate(rounds, 1):
-            target.pieces += each.pieces
-            target.views += each.landings
             stage_of += [stage] * len(each.pieces)
         copies = plan(source, target.pieces, number)
         # Each reader starts at another holder, so that they do not all queue at rank 0.
@@ -103,13 +110,40 @@ class Transfer:
                 name = target.pieces[copy.target].name
                 raise LayoutError(f"{name} is quantised already: subscribe to it and its scale as plain tensors")
             staged[stage_of[copy.target]].append(copy)
-
         self.plain_copies = [copy._replace(target=plain[copy.target]) for copy in staged[0]]
-        self.plain = Stage(links, description, self.plain_copies)
-        self.rounds = [(Stage(links, target, part), each) for part, each in zip(staged[1:], rounds, strict=True)]
+        self._round_copies = staged[1:]
+        self.aim_at(description, rounds)
+
+    def aim_at(self, description: Description, rounds: list[Round]) -> None:
+        """Write to this memory from now on. It must have the pieces that were planned for."""
+        target = _all_targets(description, rounds)
+        assert target.pieces == self._pieces
+        self.description = description
+        self.plain = Stage(self.links, description, self.plain_copies)
+        self.rounds = [
+            (Stage(self.links, target, part), each) for part, each in zip(self._round_copies, rounds, strict=True)
+        ]
+
+    def release_targets(self) -> None:
+        """Hold no address in the reader's memory, but keep the plan and what is mapped of the holders'."""
+        self._forget_tasks()
+        self.links.release_targets()
 
     def disconnect(self) -> None:
         """Keep the plan, but open every link anew: a failure leaves them in the middle of a stream."""
+        self._forget_tasks()
+        self.links.close()
+
+    def _forget_tasks(self) -> None:
         for stage in (self.plain, *(stage for stage, _ in self.rounds)):
             stage.forget_tasks()
-        self.links.close()
+
+
+def _all_targets(description: Description, rounds: list[Round]) -> Description:
+    """What is written in place, and then what lands in each round."""
+    plain = [position for position in range(len(description.pieces)) if position not in description.quantised]
+    target = Description([description.pieces[at] for at in plain], [description.views[at] for at in plain])
+    for each in rounds:
+        target.pieces += each.pieces
+        target.views += each.landings
+    return target

@@ -4,14 +4,13 @@ Every tier runs the same fused kernel on the same device, so the result does not
 """
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardwise import device, disk
+from shardwise import device, disk, threads
 from shardwise.sizes import parse_budget
 from shardwise.trainer.settings import OffloadSettings, OptimSettings
 
@@ -29,6 +28,7 @@ class StreamedAdamW(torch.optim.Optimizer):
     def __init__(self, parameters: Sequence[Any], optim: OptimSettings, offload: OffloadSettings, folder: Path) -> None:
         super().__init__(parameters, {"lr": optim.lr})
         self._settings, self._device = optim, device.current()
+        self._accelerators = {self._device} - {device.HOST}
         self._offloaded: dict[Any, tuple[int, ...]] = {}
         room = offload.optimizer_fraction * sum(p.numel() for p in parameters) if offload.optimizer != "none" else 0
         for parameter in parameters:
@@ -81,7 +81,8 @@ class StreamedAdamW(torch.optim.Optimizer):
         if tier == "disk":
             local = torch.empty(shape, device=device.HOST)  # never touched: a file takes its place
         elif tier == "host":
-            local = torch.zeros(shape, device=device.HOST, pin_memory=self._device != device.HOST)
+            memory = device.byte_buffer(shape.numel() * torch.float32.itemsize, pinned=bool(self._accelerators))
+            local = memory.view(torch.float32).view(shape).zero_()
         else:
             local = torch.zeros(shape, device=self._device)
         return DTensor(local, parameter._spec, requires_grad=False)  # `from_local` would move it to the mesh's device
@@ -102,7 +103,8 @@ class StreamedAdamW(torch.optim.Optimizer):
 
     def _stream(self, batches: list[list[_Slice]]) -> None:
         """While one batch is updated and written back, the next is read into the other set of buffers."""
-        with ThreadPoolExecutor(1, "shardwise-prefetch") as reader:
+        device.finish_copies(self._accelerators)  # the other stream must not overtake what fills the gradients
+        with threads.Pool("prefetch", 1, errors_to=threads.RESULT) as reader:
             upcoming = reader.submit(self._fetch, batches[0], self.buffers[0])
             for index, batch in enumerate(batches):
                 fetched = upcoming.result()
@@ -113,11 +115,11 @@ class StreamedAdamW(torch.optim.Optimizer):
                     for kind in set(resting.offloaded) - {_GRADIENT}:
                         resting.tensors[kind].copy_(working.tensors[kind], non_blocking=True)
                         disk.release(resting.tensors[kind])
-                device.finish_copies({self._device} - {device.HOST})
+                device.finish_copies(self._accelerators)
 
     def _fetch(self, batch: list[_Slice], buffers: dict[int, torch.Tensor]) -> list[_Slice]:
         fetched, used = [], 0
-        with device.beside_compute(self._device):
+        with device.beside_compute(self._accelerators):
             for resting in batch:
                 tensors, count = list(resting.tensors), len(resting.tensors[0])
                 for kind in resting.offloaded:
@@ -125,7 +127,7 @@ class StreamedAdamW(torch.optim.Optimizer):
                     disk.release(resting.tensors[kind])
                 fetched.append(resting._replace(tensors=tensors))
                 used += count
-            device.finish_copies({self._device} - {device.HOST})
+            device.finish_copies(self._accelerators)
         return fetched
 
     def _update(self, slices: list[_Slice]) -> None:

@@ -22,6 +22,7 @@ from shardwise.errors import CheckpointError
 from shardwise.memory import Holder
 from shardwise.sync.messages import SLOTS, Mode
 from shardwise.sync.publisher import Publisher
+from shardwise.sync.staging import ComputedIn
 from shardwise.trainer.learner import Learner
 from shardwise.trainer.messages import StepResult, TrainerSetup
 from shardwise.trainer.parking import Parking
@@ -96,7 +97,9 @@ class TrainerWorker:
         dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
         staged = policy.staged_dtypes()  # buffers stay exact
         address = address or addresses.join(self._ip, 0)
-        self._publisher = Publisher(policy.trained, address, mode=mode, dtype=staged, timeout=self._setup.timeout)
+        self._publisher = Publisher(
+            policy.trained, address, mode=mode, dtype=ComputedIn(staged), timeout=self._setup.timeout
+        )
         if mode == "staged":
             elements = sum(each.numel() for each in _shards(parameters.values()))
             self._staged_bytes = SLOTS[mode] * dtype.itemsize * elements

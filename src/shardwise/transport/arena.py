@@ -8,21 +8,23 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from shardwise import device
+from shardwise import device, disk
 from shardwise.errors import SyncError
-from shardwise.layout import Holding
 
 _ALIGNMENT = 64
 
+Block = tuple[tuple[int, ...], int]  # a kind, and a size
 
-class Arena(mmap.mmap):
+
+class Arena(device.PinnableMapping):
     """It lives as long as any tensor in it."""
 
     address: int
     descriptor: int  # for readers; it cannot be mapped for writing, so a reader's bug cannot reach the trainer
 
     def bytes(self, offset: int = 0, count: int = -1) -> torch.Tensor:
-        with torch.inference_mode(False):
+        # torch warns that a reader's mapping is not writable.
+        with torch.inference_mode(False), warnings.catch_warnings(action="ignore", category=UserWarning):
             return torch.frombuffer(self, dtype=torch.uint8, count=count, offset=offset)
 
     def contains(self, address: int) -> bool:
@@ -32,16 +34,17 @@ class Arena(mmap.mmap):
 _arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
 
-def allocate(blocks: Sequence[tuple[tuple[int, ...], int]]) -> tuple[Arena, list[int]]:
-    """An arena for blocks, each a kind and a size, and their offsets. Pages are taken only as they are written.
-
-    Blocks of one kind lie side by side, so that their copies merge.
-    """
+def lay_out(blocks: Sequence[Block]) -> tuple[list[int], int]:
+    """Each block's offset, and the size of all. Blocks of one kind lie side by side, so that their copies merge."""
     offsets, nbytes = [0] * len(blocks), 0
     for position in sorted(range(len(blocks)), key=blocks.__getitem__):
         offsets[position] = nbytes
         nbytes += -(-blocks[position][1] // _ALIGNMENT) * _ALIGNMENT
-    nbytes = max(nbytes, _ALIGNMENT)
+    return offsets, max(nbytes, _ALIGNMENT)
+
+
+def allocate(nbytes: int) -> Arena:
+    """Pages are taken only as they are written."""
     writable = os.memfd_create("shardwise")
     try:
         os.ftruncate(writable, nbytes)
@@ -54,18 +57,7 @@ def allocate(blocks: Sequence[tuple[tuple[int, ...], int]]) -> tuple[Arena, list
     weakref.finalize(arena, os.close, arena.descriptor)
     arena.address = arena.bytes().data_ptr()
     _arenas[arena.address] = arena
-    return arena, offsets
-
-
-def allocate_slots(pieces: Holding, slots: int) -> tuple[Arena, list[list[torch.Tensor]]]:
-    """An arena, and for each slot a contiguous tensor in it for each piece."""
-    arena, offsets = allocate([((slot, *piece.box.size), piece.nbytes) for slot in range(slots) for piece in pieces])
-    memory = arena.bytes()
-    views = [
-        memory[offset : offset + piece.nbytes].view(device.dtype_named(piece.dtype)).view(piece.box.size)
-        for piece, offset in zip(list(pieces) * slots, offsets, strict=True)
-    ]
-    return arena, [views[slot * len(pieces) : (slot + 1) * len(pieces)] for slot in range(slots)]
+    return arena
 
 
 def adopt(tensors: Iterable[torch.Tensor]) -> list[Arena]:
@@ -78,7 +70,9 @@ def adopt(tensors: Iterable[torch.Tensor]) -> list[Arena]:
         else:
             outside.append(tensor)
     if outside:
-        arena, offsets = allocate([(tuple(tensor.shape), tensor.untyped_storage().nbytes()) for tensor in outside])
+        disk.require_moving_storages("a direct push of tensors on the host")
+        offsets, nbytes = lay_out([(tuple(tensor.shape), tensor.untyped_storage().nbytes()) for tensor in outside])
+        arena = allocate(nbytes)
         used[arena.address] = arena
         for tensor, offset in zip(outside, offsets, strict=True):
             storage = tensor.untyped_storage()
@@ -89,11 +83,11 @@ def adopt(tensors: Iterable[torch.Tensor]) -> list[Arena]:
     return list(used.values())
 
 
-def map_read_only(descriptor: int) -> torch.Tensor:
-    """The bytes of another process's arena. Closes the descriptor."""
+def map_read_only(descriptor: int) -> Arena:
+    """Another process's arena. Closes the descriptor."""
     try:
         arena = Arena(descriptor, 0, prot=mmap.PROT_READ)
     finally:
         os.close(descriptor)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the buffer is not writable
-        return arena.bytes()
+    arena.address = arena.bytes().data_ptr()
+    return arena

@@ -2,27 +2,31 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
 
 import torch
 
-from shardwise import device
+from shardwise import device, threads
 from shardwise.sizes import WIDEST_ELEMENT
+from shardwise.transport.packing import Packed
 
 MAX_BATCH_BYTES = 2 << 20  # stays in cache between the socket and the unpacking
+MAX_WIDE_BATCH_BYTES = 32 << 20  # between accelerators, where each exchange costs as much as megabytes do
 _MOST_LANES = max(2, min(4, len(os.sched_getaffinity(0))))
 _SMALLEST_USEFUL_BATCH = 256 << 10
 # A lane's part of the budget, in batches: the packed one, a delta, and the temporaries of applying or casting it.
 _BATCHES_PER_LANE = 4
+_WIDE_BATCHES = 3  # two buffers, and a temporary
 
 
 class Buffers:
-    """Byte buffers of one size, each made when it is first needed."""
+    """Byte buffers of one size, each made when it is first needed, for the tensors on `devices` and on the host."""
 
-    def __init__(self, nbytes: int, *, pinned: bool) -> None:
-        self.nbytes, self._pinned = nbytes, pinned
+    def __init__(self, nbytes: int, devices: Collection[torch.device]) -> None:
+        self.nbytes, self._pinned = nbytes, bool(devices)
+        self.turns = 2 if devices else 1  # an accelerator copies one while the host sends or receives the other
         self._made: dict[object, torch.Tensor] = {}
 
     def get(self, role: object, on: torch.device = device.HOST) -> torch.Tensor:
@@ -33,6 +37,17 @@ class Buffers:
     def lazy(self, role: object, on: torch.device = device.HOST) -> Callable[[], torch.Tensor]:
         return partial(self.get, role, on)
 
+    def pack(
+        self,
+        views: Sequence[torch.Tensor],
+        dtype: torch.dtype,
+        role: object,
+        turn: int = 0,
+        on: torch.device = device.HOST,
+    ) -> Packed:
+        """The views as one batch. All that share `role` must be moved by one thread."""
+        return Packed(views, dtype, self.lazy((role, turn), on), on, partial(self.get, (role, "near")))
+
     def free(self) -> None:
         self._made.clear()
 
@@ -40,13 +55,17 @@ class Buffers:
 class Lanes:
     """While one lane unpacks a batch, the others receive theirs."""
 
-    def __init__(self, budget: int, *, pinned: bool) -> None:
-        self.budget = budget
-        self.count = max(1, min(_MOST_LANES, budget // (_BATCHES_PER_LANE * _SMALLEST_USEFUL_BATCH)))
-        share = min(MAX_BATCH_BYTES, budget // (self.count * _BATCHES_PER_LANE))
-        self.batch_bytes = max(1, share // WIDEST_ELEMENT) * WIDEST_ELEMENT
-        self.buffers = Buffers(self.batch_bytes, pinned=pinned)
-        self._threads = ThreadPoolExecutor(self.count, "shardwise-lane")
+    def __init__(self, budget: int, devices: Collection[torch.device]) -> None:
+        self.budget, self.devices = budget, devices
+        # With accelerators a lane has a second buffer on the host, and one on each of them.
+        batches = _BATCHES_PER_LANE + (1 + len(devices) if devices else 0)
+        self.count = max(1, min(_MOST_LANES, budget // (batches * _SMALLEST_USEFUL_BATCH)))
+        self.batch_bytes = _whole_elements(min(MAX_BATCH_BYTES, budget // (self.count * batches)))
+        self.buffers = Buffers(self.batch_bytes, devices)
+        spare = budget - self.count * batches * self.batch_bytes
+        wide = _whole_elements(min(MAX_WIDE_BATCH_BYTES, spare // _WIDE_BATCHES))
+        self.wide_buffers = Buffers(wide, devices) if wide > self.batch_bytes else self.buffers
+        self._threads = threads.Pool("lane", self.count, errors_to=threads.RESULT)
 
     def run(self, jobs: Iterable[tuple[int | None, Callable[[], int]]], interrupt: Callable[[], None]) -> int:
         """Run each job on its lane (None: on this thread) and sum the results. Nothing writes after this ends."""
@@ -56,7 +75,7 @@ class Lanes:
         inline = by_lane.pop(None, [])
         if not by_lane:
             return _in_turn(inline)
-        futures = [self._threads.submit(_in_turn, queue) for queue in by_lane.values()]
+        futures = [self._threads.submit(self._on_own_stream, queue) for queue in by_lane.values()]
         try:
             total = _in_turn(inline)
             return total + sum(future.result() for future in wait(futures, return_when=FIRST_EXCEPTION).done)
@@ -68,6 +87,15 @@ class Lanes:
     def close(self) -> None:
         self._threads.shutdown()
         self.buffers.free()
+        self.wide_buffers.free()
+
+    def _on_own_stream(self, jobs: list[Callable[[], int]]) -> int:
+        with device.beside_compute(self.devices):
+            return _in_turn(jobs)
+
+
+def _whole_elements(nbytes: int) -> int:
+    return max(1, nbytes // WIDEST_ELEMENT) * WIDEST_ELEMENT
 
 
 def _in_turn(jobs: list[Callable[[], int]]) -> int:

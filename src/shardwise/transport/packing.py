@@ -1,6 +1,6 @@
 """Cut reads into batches that fit a buffer, and move a batch between its tensors and that buffer."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import xxhash
 
 from shardwise import device
 from shardwise.adapters.describe import cut
+from shardwise.device.boxes import Pair
 from shardwise.layout import Box
 from shardwise.transport.copying import CopyList
 from shardwise.transport.host import Array, host_array
@@ -64,7 +65,11 @@ def batches(reads: Iterable[Read], most_bytes: int, wire: Callable[[Read], torch
 
 
 class Packed:
-    """Tensors as one run of bytes in `dtype`: their own memory if it is such a run already, else a buffer."""
+    """Tensors as one run of bytes in `dtype`: their own memory if it is such a run already, else a buffer.
+
+    Tensors on another device than `on` are packed where they are, in the buffer that `near` gives, and cross in one
+    copy.
+    """
 
     def __init__(
         self,
@@ -72,14 +77,24 @@ class Packed:
         dtype: torch.dtype,
         buffer: Callable[[], torch.Tensor],
         on: torch.device = device.HOST,
+        near: Callable[[torch.device], torch.Tensor] | None = None,
     ) -> None:
-        count = sum(view.numel() for view in views)
+        sizes, home = [view.numel() for view in views], views[0].device
+        count = sum(sizes)
+        self._hops: list[list[Pair]] = []  # from the views towards `flat`
         if _one_run(views, dtype, on):
-            self.flat, self._pairs = views[0].as_strided((count,), (1,)), []
-        else:
-            self.flat = buffer()[: count * dtype.itemsize].view(dtype)
-            parts = self.flat.split([view.numel() for view in views])
-            self._pairs = [(part.view(view.shape), view) for part, view in zip(parts, views, strict=True)]
+            self.flat = views[0].as_strided((count,), (1,))
+            return
+        self.flat = buffer()[: count * dtype.itemsize].view(dtype)
+        if _one_run(views, dtype, home):
+            self._hops = [[(self.flat, views[0].as_strided((count,), (1,)))]]
+            return
+        packed = self.flat
+        if near and home not in (on, device.HOST):
+            packed = near(home)[: count * dtype.itemsize].view(dtype)
+        self._hops = [[(part.view(view.shape), view) for part, view in zip(packed.split(sizes), views, strict=True)]]
+        if packed is not self.flat:
+            self._hops.append([(self.flat, packed)])
 
     @cached_property
     def bits(self) -> Array:
@@ -89,13 +104,19 @@ class Packed:
     def bytes(self) -> Array:
         return self.bits.view(np.uint8)
 
+    def start_gather(self) -> device.Mark:
+        """Queue the copies that fill `flat`. It is whole once the mark is passed."""
+        return _start(self._inward)
+
+    def start_scatter(self) -> device.Mark:
+        """Queue the copies out of `flat`. It may be overwritten once the mark is passed."""
+        return _start(self._outward)
+
     def gather(self) -> None:
-        if self._pairs:
-            self._inward.run_and_wait()
+        self.start_gather().wait()
 
     def scatter(self) -> None:
-        if self._pairs:
-            self._outward.run_and_wait()
+        self.start_scatter().wait()
 
     def unify_nans(self) -> None:
         """Two casts of one NaN may differ in their bits, so cast values are compared after this."""
@@ -108,12 +129,40 @@ class Packed:
         return xxhash.xxh3_64_intdigest(self.bytes.data)
 
     @cached_property
-    def _inward(self) -> CopyList:
-        return CopyList(self._pairs)
+    def _inward(self) -> list[CopyList]:
+        return [CopyList(pairs) for pairs in self._hops]
 
     @cached_property
-    def _outward(self) -> CopyList:
-        return CopyList((view, part) for part, view in self._pairs)
+    def _outward(self) -> list[CopyList]:
+        return [CopyList((view, part) for part, view in pairs) for pairs in reversed(self._hops)]
+
+
+def gathered(batches: Sequence[Packed], buffers: int) -> Iterator[Packed]:
+    """Each batch once it is whole. They take turns in that many buffers, so the others are being filled meanwhile."""
+    marks = deque(batch.start_gather() for batch in batches[: buffers - 1])
+    for at, batch in enumerate(batches):
+        if at + buffers - 1 < len(batches):
+            marks.append(batches[at + buffers - 1].start_gather())
+        marks.popleft().wait()
+        yield batch
+
+
+def scattering(batches: Sequence[Packed], buffers: int) -> Iterator[Packed]:
+    """Each batch once it may be filled. It is then scattered while the next, in another buffer, is being filled."""
+    marks: deque[device.Mark] = deque()
+    for batch in batches:
+        if len(marks) == buffers:
+            marks.popleft().wait()
+        yield batch
+        marks.append(batch.start_scatter())
+    for mark in marks:
+        mark.wait()
+
+
+def _start(hops: list[CopyList]) -> device.Mark:
+    for copies in hops:
+        copies.run()
+    return device.Mark({each for copies in hops for each in copies.devices})
 
 
 def _one_run(views: Sequence[torch.Tensor], dtype: torch.dtype, on: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
@@ -72,10 +73,15 @@ class Reader:
         where = holder.endpoint.ip or self.catalog_ip, holder.endpoint.port
         return connect.dial(where, self.secret, holder.name, self.patience)
 
+    def close_nixl_agent(self) -> None:
+        """Its links must be closed first. The next link makes another."""
+        agent, self.nixl_agent = self.nixl_agent, None
+        if agent:
+            agent.close()
+
     def close(self) -> None:
         self.lanes.close()
-        if self.nixl_agent:
-            self.nixl_agent.close()
+        self.close_nixl_agent()
 
 
 def _always_readable(snapshot: Snapshot, seconds: float) -> None:
@@ -89,5 +95,9 @@ class Source:
     pieces: Holding
     slots: list[list[torch.Tensor]]  # for each slot, a view for each piece
     arenas: list[Arena] | None = None  # they hold every host view; None if readers cannot map the memory
-    pin: device.Pin | None = None
     gate: Callable[[Snapshot, float], None] = _always_readable  # waits for the snapshot, or raises
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        """The accelerators that it lies on."""
+        return device.accelerators(self.slots[0])

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from shardwise import device
@@ -22,6 +22,10 @@ class Batch(NamedTuple):
     dtype: str  # on the wire
     parts: list[tuple[Index, Box]]  # pieces, and boxes counted from their corners
 
+    @property
+    def nbytes(self) -> int:
+        return sum(box.numel for _, box in self.parts) * DTYPES[self.dtype].itemsize
+
 
 class Define(Message, frozen=True):
     route: Index
@@ -31,11 +35,12 @@ class Define(Message, frozen=True):
 class Routes:
     """The holder's side of one connection."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, most_bytes: int = MAX_BATCH_BYTES) -> None:
+        self._source, self._most_bytes = source, most_bytes
         self._batches: dict[int, list[Batch]] = {}
         self._packed: dict[object, list[Packed]] = {}
-        self._buffers: Buffers | None = None
+        self._buffers = Buffers(MAX_BATCH_BYTES, source.devices)
+        self.turns = self._buffers.turns
 
     def define(self, request: Define) -> None:
         if request.route in self._batches:
@@ -43,23 +48,29 @@ class Routes:
         for batch in request.batches:
             self._check(batch)
         self._batches[request.route] = request.batches
+        if (largest := max((batch.nbytes for batch in request.batches), default=0)) > self._buffers.nbytes:
+            self._buffers = Buffers(largest, self._source.devices)
 
-    def packed(self, route: int, slot: int, on: torch.device = device.HOST, role: str = "batch") -> list[Packed]:
+    def packed(
+        self, route: int, slot: int, on: torch.device = device.HOST, role: str = "batch", turns: int = 1
+    ) -> list[Packed]:
+        """A route's batches in one slot. They take turns in that many buffers."""
         if route not in self._batches or slot >= len(self._source.slots):
             raise SyncError(f"there is no route {route} to slot {slot}")
-        if (route, slot, role) not in self._packed:
+        key = route, slot, role, turns
+        if key not in self._packed:
             views = self._source.slots[slot]
-            self._buffers = self._buffers or Buffers(MAX_BATCH_BYTES, pinned=bool(device.accelerators(views)))
-            self._packed[route, slot, role] = [
-                Packed(
+            self._packed[key] = [
+                self._buffers.pack(
                     [cut(views[piece], box) for piece, box in batch.parts],
                     device.dtype_named(batch.dtype),
-                    self._buffers.lazy(role, on),
+                    role,
+                    at % turns,
                     on,
                 )
-                for batch in self._batches[route]
+                for at, batch in enumerate(self._batches[route])
             ]
-        return self._packed[route, slot, role]
+        return self._packed[key]
 
     def casts(self, route: int) -> list[bool]:
         return [self._source.pieces[batch.parts[0][0]].dtype != batch.dtype for batch in self._batches[route]]
@@ -71,8 +82,8 @@ class Routes:
         for piece, box in batch.parts:
             if piece >= len(pieces) or not box.fits(pieces[piece].box.size) or not box.numel:
                 raise SyncError(f"there is no box {box} of piece {piece}")
-        if sum(prod(box.size) for _, box in batch.parts) * DTYPES[batch.dtype].itemsize > MAX_BATCH_BYTES:
-            raise SyncError(f"a batch is over the limit of {MAX_BATCH_BYTES} bytes")
+        if batch.nbytes > self._most_bytes:
+            raise SyncError(f"a batch is over the limit of {self._most_bytes} bytes")
 
 
 class Route(NamedTuple):
@@ -93,8 +104,10 @@ class RoutedLink:
     def __init__(self, holder: Holder, reader: Reader) -> None:
         self.holder, self.reader = holder, reader
         self.lanes, self.on = reader.lanes.count, device.HOST
+        self.buffers = reader.lanes.buffers
+        self.turns = self.buffers.turns
         self._channels: dict[int, Channel] = {}
-        self._routes = 0
+        self._routes: dict[tuple[int, bytes], int] = {}  # by lane and encoded batches
 
     def wire_dtype(self, read: Read) -> torch.dtype:
         return read.dtype
@@ -105,7 +118,7 @@ class RoutedLink:
     def prepare(self, reads: list[Read]) -> list[Task]:
         dealt: list[list[list[Read]]] = [[] for _ in range(self.lanes)]
         loads = [0] * self.lanes
-        for batch in batches(reads, self.reader.lanes.batch_bytes, self.wire_dtype):
+        for batch in batches(reads, self.buffers.nbytes, self.wire_dtype):
             lane = loads.index(min(loads))
             dealt[lane].append(batch)
             loads[lane] += sum(read.nbytes for read in batch)
@@ -122,12 +135,18 @@ class RoutedLink:
     def _task(self, lane: int, share: list[list[Read]]) -> Callable[[Snapshot], int]:
         if lane not in self._channels:
             self._channels[lane] = self.reader.dial(self.holder)
-        self._routes += 1
         wire, packed = [], []
-        for batch in share:
+        for at, batch in enumerate(share):
             dtype = self.wire_dtype(batch[0])
             wire.append(Batch(device.dtype_name(dtype), [(read.piece, read.box) for read in batch]))
-            buffer = self.reader.lanes.buffers.lazy(lane, self.on)
-            packed.append(Packed([read.target for read in batch], dtype, buffer, self.on))
-        self._channels[lane].call(Define(self._routes, wire), Ok, self.reader.patience)
-        return partial(self.run, Route(self._channels[lane], self._routes, lane, share, packed))
+            packed.append(self.buffers.pack([read.target for read in batch], dtype, lane, at % self.turns, self.on))
+        return partial(self.run, Route(self._channels[lane], self._define(lane, wire), lane, share, packed))
+
+    def _define(self, lane: int, wire: list[Batch]) -> int:
+        """The route's number. A reader whose tensors have moved asks for the same batches, and keeps it."""
+        key = lane, msgspec.msgpack.encode(wire)
+        if key not in self._routes:
+            number = len(self._routes) + 1
+            self._channels[lane].call(Define(number, wire), Ok, self.reader.patience)
+            self._routes[key] = number
+        return self._routes[key]

@@ -2,11 +2,13 @@
 
 import secrets
 import threading
+from contextlib import ExitStack
 
 from shardwise import device
 from shardwise.errors import InputError
 from shardwise.transport import address, delta, group, nixl, proof, routes, shm, tcp
 from shardwise.transport.connect import Listener
+from shardwise.transport.lanes import MAX_BATCH_BYTES, MAX_WIDE_BATCH_BYTES
 from shardwise.transport.protocol import Source
 from shardwise.wire import Channel, Ok
 
@@ -27,7 +29,7 @@ class Server:
             address.host_id(),
             "" if address.is_wildcard(ip) else ip,
             self._listeners[0].port,
-            tuple(map(device.identity, device.accelerators(source.slots[0]))),
+            tuple(map(device.identity, source.devices)),
             nixl.has_rdma(),
             sender.group.rank() if sender else None,
         )
@@ -39,14 +41,20 @@ class Server:
             self._nixl.close()
 
     def _serve(self, channel: Channel) -> None:
-        defined = routes.Routes(self._source)
+        # On a stream of its own, or its copies would queue behind the trainer's next step.
+        with device.beside_compute(self._source.devices), ExitStack() as connected:
+            self._answer_requests(channel, connected)
+
+    def _answer_requests(self, channel: Channel, connected: ExitStack) -> None:
+        """What is put on `connected` lasts until the reader has gone, however it goes."""
+        defined = routes.Routes(self._source, MAX_WIDE_BATCH_BYTES if self._sender else MAX_BATCH_BYTES)
         while True:
             channel.set_timeout(None)
             request: Request = channel.receive(Request)
             channel.set_timeout(_STALLED_READER_SECONDS)
             match request:
                 case shm.Map():
-                    shm.serve_map(self._source, channel)
+                    shm.serve_map(self._source, channel, connected)
                 case nixl.Expose():
                     channel.send(self._expose())
                 case routes.Define():

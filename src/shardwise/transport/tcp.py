@@ -1,5 +1,6 @@
 """Between hosts: raw bytes on several streams, straight from and into contiguous host memory."""
 
+from shardwise.transport.packing import gathered, scattering
 from shardwise.transport.protocol import Index, Seconds, Snapshot, Source
 from shardwise.transport.routes import Route, RoutedLink, Routes
 from shardwise.wire import Channel, Message, Ok
@@ -17,10 +18,9 @@ class Fetch(Message, frozen=True):
 
 def serve_fetch(request: Fetch, source: Source, routes: Routes, channel: Channel) -> None:
     source.gate(request.snapshot, request.patience * _GATE_SHARE)
-    route = routes.packed(request.route, request.snapshot.slot)
+    route = routes.packed(request.route, request.snapshot.slot, turns=routes.turns)
     channel.send(Ok())
-    for packed in route:
-        packed.gather()
+    for packed in gathered(route, routes.turns):
         address = packed.flat.data_ptr()
         if arena := next((arena for arena in source.arenas or () if arena.contains(address)), None):
             # The kernel sends the pages themselves. The reader's lease keeps them as they are until it has them.
@@ -34,8 +34,7 @@ def serve_fetch(request: Fetch, source: Source, routes: Routes, channel: Channel
 class TcpLink(RoutedLink):
     def run(self, route: Route, snapshot: Snapshot) -> int:
         route.channel.call(Fetch(route.number, snapshot, self.reader.patience), Ok, self.reader.patience)
-        for packed in route.packed:
+        for packed in scattering(route.packed, self.turns):
             route.channel.read_into(packed.bytes)
-            packed.scatter()
         route.channel.receive(Ok)
         return sum(packed.flat.nbytes for packed in route.packed)
