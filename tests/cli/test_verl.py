@@ -5,6 +5,7 @@ import yaml
 
 from shardwise import InputError
 from shardwise.run.parsing import build, read_mapping
+from shardwise.sizes import parse_budget
 from shardwise.verl.arguments import Arguments
 from shardwise.verl.translate import translate
 from tests.support.runs import PROMPTS, REWARDS
@@ -41,6 +42,23 @@ def test_dapo():
     assert (algorithm.filter_by, algorithm.filter_rounds, algorithm.filter_prompts) == ("acc", 7, 6)
     assert (algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip) == (0.2, 0.28, 10)
     assert (algorithm.overlong_buffer, config.model.context, config.data.overlong) == (4, 40000, "truncate_left")
+
+
+def test_fp8_is_by_blocks_with_verls_bucket():
+    config = config_of("~.rollout.quantization=fp8")
+    assert (config.generator.engine_args["quantization"], parse_budget(config.sync.budget)) == (
+        "fp8_per_block",
+        2 << 30,
+    )
+    chosen = config_of("~.rollout.quantization=fp8 ~.rollout.checkpoint_engine.update_weights_bucket_megabytes=64")
+    assert parse_budget(chosen.sync.budget) == 64 << 20
+    assert parse_budget(config_of("").sync.budget) == 256 << 20
+
+
+@pytest.mark.parametrize("part", ["rollout", "actor.fsdp_config"])
+def test_full_determinism(part):
+    assert config_of(f"~.{part}.full_determinism=True").run.deterministic
+    assert not config_of(f"~.{part}.full_determinism=False").run.deterministic
 
 
 def test_values_as_hydra_reads_them():

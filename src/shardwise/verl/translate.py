@@ -18,6 +18,7 @@ _DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": "float32", "fp
 _ENGINE_ARGS = ("enforce_eager", "enable_chunked_prefill", "enable_prefix_caching", "max_num_batched_tokens")
 _ENGINE_ARGS += ("max_model_len", "scheduling_policy", "quantization", "cudagraph_capture_sizes")  # type: ignore[assignment]
 _KEEP_ALL = 1_000_000
+_VERL_BUCKET_MEGABYTES = 2048
 
 Values = dict[str, Any]
 
@@ -222,10 +223,12 @@ def _run(given: Arguments, *, validates: bool) -> Values:
         log.info("no effect, as there is no such tracker here: trainer.logger's %s", listed(others))
     given.choice("trainer.resume_mode", "auto", {"auto": None, "disable": None})  # the command checks `disable`
     tests = given.get("trainer.test_freq", default=-1)
+    repeatable = [given.get(f"{part}.full_determinism", default=False) for part in (_ROLLOUT, f"{_ACTOR}.fsdp_config")]
     return {
         "run.dir": given.get("trainer.default_local_dir", default=f"checkpoints/{project}/{name}"),
         **({"run.steps": steps} if steps else {"run.epochs": epochs}),
         "run.seed": given.get("data.seed", kind=int),
+        "run.deterministic": True if any(repeatable) else None,
         "run.trackers": [each for each in loggers if each in ("tensorboard", "wandb")],
         "run.project": project,
         "run.name": name,
@@ -261,6 +264,8 @@ def _layout(given: Arguments, longest: int) -> Values:
     tokens = given.get(f"{_ACTOR}.ppo_max_token_len_per_gpu", default=16384)
     tokens = tokens if given.get(f"{_ACTOR}.use_dynamic_bsz", default=False) or not samples else samples * longest
     arguments = {name: given.get(f"{_ROLLOUT}.{name}") for name in _ENGINE_ARGS}
+    if arguments["quantization"] == "fp8":  # in verl that is blocks of 128 by 128, and in vLLM one scale a tensor
+        arguments["quantization"] = "fp8_per_block"
     arguments["gpu_memory_utilization"] = given.get(f"{_ROLLOUT}.gpu_memory_utilization", default=0.5)
     arguments = {name: value for name, value in arguments.items() if value is not None} | given.under(
         f"{_ROLLOUT}.engine_kwargs.vllm"
@@ -270,6 +275,8 @@ def _layout(given: Arguments, longest: int) -> Values:
         given.get(f"{_ALL}.ref.fsdp_config.{name}", default=False) for name in ("param_offload", "offload_policy")
     ]
     bucket = given.get(f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", kind=int)
+    if not bucket and engine == "vllm" and "quantization" in arguments:  # only whole layers can be quantised
+        bucket = _VERL_BUCKET_MEGABYTES
     return {
         "trainer.ranks": ranks,
         "trainer.replicas": ranks // shards if 0 < shards < ranks else 1,
