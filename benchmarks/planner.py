@@ -9,9 +9,9 @@ import msgspec
 import torch
 from base import judged, print_machine, print_verdicts
 
-from shardwise.forecast.layouts import Layouts
 from shardwise.forecast.traffic import forecast_traffic
 from shardwise.layout import Directory, Piece, plan
+from shardwise.run.footprint.layouts import Layouts
 from shardwise.run.parsing import build
 from tests.support import memory
 from tests.support.processes import Process

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import device
-from shardwise.forecast.layouts import Layouts
-from shardwise.forecast.memory import PHASES, Item, forecast_memory
 from shardwise.forecast.traffic import forecast_traffic
 from shardwise.model import files
 from shardwise.run.config import Config
+from shardwise.run.footprint.layouts import Layouts
+from shardwise.run.footprint.memory import PHASES, Item, forecast_memory
 from shardwise.run.inputs import read_inputs
 from shardwise.sizes import format_bytes
 

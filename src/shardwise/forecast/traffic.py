@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from functools import cache, partial
 from typing import NamedTuple
 
-from shardwise.forecast.layouts import Layouts
 from shardwise.layout import Directory, Holding, plan
+from shardwise.run.footprint.layouts import Layouts
 
 
 class Traffic(NamedTuple):

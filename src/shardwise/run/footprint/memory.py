@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from shardwise.forecast.layouts import Layouts
 from shardwise.generator.settings import BUILTIN_BATCH
 from shardwise.model.build import blocks, cache_bytes_a_token
 from shardwise.run.config import Config
+from shardwise.run.footprint.layouts import Layouts
 from shardwise.run.roles.trainer import DEFAULT_MICRO_BATCH_TOKENS
 from shardwise.sizes import parse_budget
 from shardwise.sync.messages import SLOTS
