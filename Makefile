@@ -1,4 +1,5 @@
 PYTHON ?= python3
+VLLM ?= 0.35.0
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
@@ -6,7 +7,7 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 # Without cached bytecode, each of the tests' processes would compile vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm test-vllm-all lint
+.PHONY: demo test test-vllm test-vllm-all test-vllm-newer lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
@@ -19,6 +20,9 @@ test-vllm: .venv-vllm/.installed
 
 test-vllm-all: .venv-vllm/.installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
+
+test-vllm-newer: .venv-vllm/.installed
+	.venv-vllm/bin/python -m tests.vllm.newer $(VLLM) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

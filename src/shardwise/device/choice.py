@@ -103,5 +103,7 @@ def module_of(device: torch.device) -> ModuleType:
 def _has_visible_gpu() -> bool:
     if os.environ.get(_VISIBLE["cuda"]) in ("", "-1"):
         return False
+    if count():
+        return True
     # A scheduler keeps a job from other jobs' GPUs by denying access to these files.
     return any(os.access(file, os.R_OK | os.W_OK) for file in _DEVICE_FILES.glob("nvidia[0-9]*"))

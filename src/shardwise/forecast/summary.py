@@ -6,10 +6,11 @@ from typing import Any
 
 from shardwise import device
 from shardwise.forecast.traffic import forecast_traffic
+from shardwise.generator.settings import BUILTIN_BATCH
 from shardwise.model import files
 from shardwise.run.config import Config
 from shardwise.run.footprint.layouts import Layouts
-from shardwise.run.footprint.memory import PHASES, Item, forecast_memory
+from shardwise.run.footprint.memory import PHASES, Arrangement, Item, forecast_memory, samples_a_replica, total_bytes
 from shardwise.run.inputs import read_inputs
 from shardwise.sizes import format_bytes
 
@@ -25,12 +26,18 @@ def forecast(config: Config, *, has_data: bool, bandwidth: int, device_memory: i
         log.info("model.dtype=auto is float32 on this machine; to plan for accelerators, set model.dtype=bfloat16")
     layouts, longest = Layouts(folder, config, dtype), _longest(config, folder, has_data)
     traffic = forecast_traffic(layouts, config.trainer.ranks, config.generator.replicas)
-    items, sent, received = forecast_memory(layouts, config, max(traffic.held), longest), traffic.sent, traffic.received
+    # The least that the run needs: where a key leaves the choice to it, it takes more only if there is room.
+    parks = bool(config.launch.colocate) and config.launch.park is not False
+    arrangement = Arrangement(parks, "device" if config.sync.slots == "device" else "host")
+    rows = min(config.generator.batch or BUILTIN_BATCH, samples_a_replica(config))
+    items = forecast_memory(layouts, config, arrangement, max(traffic.held), rows, longest)
+    sent, received = traffic.sent, traffic.received
     links = [
         [rank, reader, nbytes] for reader, each in enumerate(traffic.links) for rank, nbytes in sorted(each.items())
     ]
     peaks = {
-        side: {phase: _total(items, side, phase, "device") for phase in PHASES} for side in ("trainer", "generator")
+        side: {phase: total_bytes(items, side, phase, "device") for phase in PHASES}
+        for side in ("trainer", "generator")
     }
     together = sum if config.launch.colocate else max
     peak = max(together([each[phase] for each in peaks.values()]) for phase in PHASES)
@@ -68,7 +75,7 @@ def as_text(found: dict[str, Any]) -> str:
             if each.side == side
         ]
         rows += [
-            (f"in all, on the {place}", [_total(items, side, phase, place) for phase in PHASES])
+            (f"in all, on the {place}", [total_bytes(items, side, phase, place) for phase in PHASES])
             for place in ("device", "host")
         ]
         lines += [
@@ -90,10 +97,6 @@ def as_text(found: dict[str, Any]) -> str:
         f"Gather-and-broadcast moves {format_bytes(theirs['bytes'])}, and takes at least {theirs['seconds']:.3g} s.",
     ]
     return "\n".join(lines)
-
-
-def _total(items: list[Item], side: str, phase: str, place: str) -> int:
-    return sum(item.nbytes for item in items if (item.side, item.place) == (side, place) and phase in item.phases)
 
 
 def _longest(config: Config, folder: Path, has_data: bool) -> int:

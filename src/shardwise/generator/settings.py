@@ -33,6 +33,7 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
     from_files: bool = False  # load the weights as the engine itself would, and hold them as version 0
     transport: str = "auto"
     deterministic: bool = False
+    memory: int | None = None  # the most that it may hold on its device in all; None for whatever is free
     reserved: int = 0  # bytes of its device's free memory that a cache must leave to others
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardwise import device
 from shardwise.data.rollout import Request, Sampling
 from shardwise.errors import RunError
 from shardwise.generator.builtin.engine import BuiltinEngine
@@ -18,7 +19,11 @@ class GeneratorWorker:
 
     def __init__(self, setup: GeneratorSetup) -> None:
         self._name = setup.name
+        if setup.deterministic:
+            device.make_deterministic()
         self._engine: Engine = VllmEngine(setup) if setup.generator.engine == "vllm" else BuiltinEngine(setup)
+        if device.current() == device.HOST:  # vLLM chooses by itself, and its interpreter may have another torch
+            device.refuse_unusable_gpu()
         self._version = 0 if setup.from_files else None
         self._pulled = Pulled(0, 0)
         if setup.sleeps:

@@ -64,6 +64,10 @@ class LaunchSettings(Section, frozen=True):
         bool | None,
         doc("whether trainer and generator take turns on the same devices; by default if there are too few"),
     ] = None
+    park: Annotated[
+        bool | None,
+        doc("whether each then frees the device for the other; by default unless both fit on an accelerator"),
+    ] = None
     timeout: Annotated[Positive, doc("seconds that any one phase may take")] = 3600.0
     silence: Annotated[Positive, doc("seconds without a sign of life after which a worker counts as lost")] = 120.0
     restarts: Annotated[

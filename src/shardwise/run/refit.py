@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Refit:
-    """On separate devices: a push and a pull. If the generator runs ahead, it pulls when it next starts a batch."""
+    """With both sides in memory: a push and a pull. A generator that runs ahead pulls when it next starts a batch."""
 
     def __init__(self, config: Config, trainer: Trainer, generator: Generator) -> None:
         self._config, self._trainer, self._generator = config, trainer, generator
@@ -30,8 +30,9 @@ class Refit:
         self._losses = 0
         self.pulled, self.push_rise = Pulled(0, 0), 0
 
-    def start(self) -> None:
-        """Before the trainer takes any memory."""
+    def wait_for_generator(self) -> None:
+        """Until every replica has started."""
+        self._recovering(self._generator.wait_until_started)
 
     def publish(self, version: int) -> None:
         with self._exclusive:
@@ -114,10 +115,6 @@ class ColocatedRefit(Refit):
         ]
         self._done = self._entered = 0
         self._descending = False
-
-    def start(self) -> None:
-        """An engine measures the free memory as it starts, and then goes to sleep."""
-        self._recovering(self._generator.wait_until_started)
 
     def to_training(self) -> None:
         self._recovering(self._descend)

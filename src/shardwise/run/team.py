@@ -1,7 +1,9 @@
 """One life of a run's trainer and generator. If a trainer rank is lost, the run goes on with a new team."""
 
+import logging
 from contextlib import nullcontext
 
+from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
 from shardwise.run.config import Config
 from shardwise.run.inputs import Inputs
 from shardwise.run.launch.backends import Backend
@@ -11,6 +13,8 @@ from shardwise.run.roles.generator import Generator
 from shardwise.run.roles.scorer import Scorer
 from shardwise.run.roles.trainer import Trainer
 from shardwise.run.sampler import Sampler
+
+log = logging.getLogger(__name__)
 
 
 class Team:
@@ -23,15 +27,26 @@ class Team:
         scorer: Scorer,
         timed: Timed = lambda _: nullcontext(),
     ) -> None:
-        self._ahead, placement = config.rollout.ahead, backend.placement
+        self._config, self._placement = config, backend.placement
+        placement = backend.placement
         self.trainer = Trainer(workers, config, inputs.model_folder, placement)
-        self.generator = Generator(workers, config, inputs.model_folder, placement, inputs.longest)
+        if placement.accelerated:
+            facts = self.trainer.device_facts()  # the driver must not start an accelerator, and may have none
+            self._arrangement = arrange(config, placement, facts, inputs.model_folder, inputs.longest)
+        else:
+            self._arrangement = arrange_without_accelerators(config, placement)
+        self.trainer.slots = self._arrangement.slots
+        self.generator = Generator(
+            workers, config, inputs.model_folder, placement, inputs.longest, arrangement=self._arrangement
+        )
         roles = config, self.trainer, self.generator
-        self.refit = ColocatedRefit(*roles, timed) if placement.colocated else Refit(*roles)
+        self.refit = ColocatedRefit(*roles, timed) if self._arrangement.parks else Refit(*roles)
         self.sampler = Sampler(config, inputs, workers, self.generator, self.refit, scorer)
 
     def build(self) -> None:
-        self.refit.start()
+        log.info("%s", describe(self._config, self._placement, self.trainer.device_facts(), self._arrangement))
+        if self._arrangement.parks or self._arrangement.generator_memory:
+            self.refit.wait_for_generator()  # an engine measures the free memory as it starts
         self.trainer.build()
 
     def close(self) -> None:
@@ -41,5 +56,7 @@ class Team:
 
     def snapshot_memory(self) -> str:
         """A generator that runs ahead is busy, and is not asked."""
-        generator = [] if self._ahead else self.refit.with_generator(lambda _: self.generator.snapshot_memory())
+        generator = (
+            [] if self._config.rollout.ahead else self.refit.with_generator(lambda _: self.generator.snapshot_memory())
+        )
         return "\n".join([*self.trainer.snapshot_memory(), *generator])

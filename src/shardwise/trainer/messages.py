@@ -19,6 +19,17 @@ class TrainerSetup(msgspec.Struct, frozen=True):
     rank: int = 0
     device: int = 0
     timeout: float = 60.0
+    deterministic: bool = False
+
+
+class DeviceFacts(msgspec.Struct, frozen=True):
+    """What a rank knows of its device."""
+
+    kind: str
+    name: str
+    compute_dtype: str
+    free_bytes: int
+    reachable: list[int]  # the indices of the devices with which it can share memory
 
 
 class StepResult(msgspec.Struct, frozen=True):

@@ -15,6 +15,7 @@ class Parking:
 
     def __init__(self, tier: str, folder: Path) -> None:
         self._tier, self._folder = tier, folder
+        self._accelerators = {device.current()} - {device.HOST}
         self._space = torch.empty(0, dtype=torch.uint8)
         self._parked: list[tuple[torch.UntypedStorage, torch.Tensor]] = []
 
@@ -31,6 +32,7 @@ class Parking:
             if not storage.resizable():  # a direct push has moved it into shared memory
                 storage._swap_data_ptr_(torch.UntypedStorage(len(place)))  # type: ignore[attr-defined]
             storage.resize_(0)
+        device.finish_copies(self._accelerators)
         device.return_freed_memory()
 
     def unpark(self) -> None:
@@ -39,11 +41,12 @@ class Parking:
             storage.resize_(len(place))
             _copy(_bytes_of(storage), place)
             self._parked.pop()
+        device.finish_copies(self._accelerators)
 
     def _allocate(self, nbytes: int) -> torch.Tensor:
         if self._tier == "disk":
             return disk.allocate(nbytes, self._folder)
-        return device.byte_buffer(nbytes, pinned=device.current() != device.HOST)
+        return device.byte_buffer(nbytes, pinned=bool(self._accelerators))
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -52,6 +55,6 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     for into, part in zip(target.split(_BYTES_AT_ONCE), source.split(_BYTES_AT_ONCE), strict=True):
-        into.copy_(part)
+        into.copy_(part, non_blocking=True)  # to or from a file's pages, which are not pinned, the host still waits
         disk.release(into)
         disk.release(part)

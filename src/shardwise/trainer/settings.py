@@ -6,6 +6,7 @@ from msgspec import Meta
 from shardwise.settings import Count, CountOrZero, Fraction, Positive, PositiveOrZero, Section, Size, Text, doc
 
 Tier = Literal["none", "host", "disk"]
+DEFAULT_MICRO_BATCH_TOKENS = 4096
 _Beta = Annotated[float, Meta(ge=0, lt=1)]
 
 

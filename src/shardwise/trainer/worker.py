@@ -22,9 +22,9 @@ from shardwise.errors import CheckpointError
 from shardwise.memory import Holder
 from shardwise.sync.messages import SLOTS, Mode
 from shardwise.sync.publisher import Publisher
-from shardwise.sync.staging import ComputedIn
+from shardwise.sync.staging import ComputedIn, Slots
 from shardwise.trainer.learner import Learner
-from shardwise.trainer.messages import StepResult, TrainerSetup
+from shardwise.trainer.messages import DeviceFacts, StepResult, TrainerSetup
 from shardwise.trainer.parking import Parking
 from shardwise.transport import address as addresses
 
@@ -35,11 +35,13 @@ log = logging.getLogger(__name__)
 
 class TrainerWorker:
     def __init__(self, setup: TrainerSetup) -> None:
+        if setup.deterministic:
+            device.make_deterministic()
         self._setup, self._device, self._ip = setup, device.select(setup.device), addresses.own_ip()
         self._hosted = host_store(self._ip, setup.timeout) if setup.rank == 0 else None
         self._learner: Learner | None = None
         self._publisher: Publisher | None = None
-        self._staged_bytes = 0
+        self._staged_bytes, self._staged_on = 0, "host"
         self._saving: PendingSave | None = None
         tier = setup.trainer.offload.parked or ("disk" if self._device == device.HOST else "host")
         self._parking = {part: Parking(tier, Path(setup.offload_folder)) for part in ("optimizer", "params")}
@@ -48,6 +50,11 @@ class TrainerWorker:
     def learner(self) -> Learner:
         assert self._learner
         return self._learner
+
+    def device_facts(self) -> DeviceFacts:
+        on = self._device
+        dtype = device.dtype_name(device.compute_dtype(self._setup.model.dtype, on))
+        return DeviceFacts(on.type, device.name_of(on), dtype, device.free_bytes(on), device.reachable_from(on))
 
     def store_address(self) -> str:
         assert self._hosted
@@ -91,15 +98,20 @@ class TrainerWorker:
         if saving:
             saving.wait()
 
-    def publish(self, address: str | None, mode: Mode) -> str:
+    def publish(self, address: str | None, mode: Mode, slots: Slots) -> str:
         """Rank 0 is given no address, and answers with the one for everyone else."""
         policy = self.learner.policy
         dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
-        staged = policy.staged_dtypes()  # buffers stay exact
-        address = address or addresses.join(self._ip, 0)
         self._publisher = Publisher(
-            policy.trained, address, mode=mode, dtype=ComputedIn(staged), timeout=self._setup.timeout
+            policy.trained,
+            address or addresses.join(self._ip, 0),
+            mode=mode,
+            dtype=ComputedIn(policy.staged_dtypes()),  # buffers stay exact
+            timeout=self._setup.timeout,
+            slots=slots,
+            budget=self._setup.budget,
         )
+        self._staged_on = self._device.type if slots == "device" else "host"
         if mode == "staged":
             elements = sum(each.numel() for each in _shards(parameters.values()))
             self._staged_bytes = SLOTS[mode] * dtype.itemsize * elements
@@ -170,7 +182,7 @@ class TrainerWorker:
             holder("offloaded moments", offload.optimizer, optimizer.moments(offloaded=True), "more trainer.ranks"),
             holder("reference model", offload.reference, reference, "trainer.offload.reference, algorithm.kl_coef=0"),
             holder("streaming buffers", "none", buffers, "trainer.offload.budget"),
-            Holder("staged weights", "host", self._staged_bytes, "sync.mode=direct"),
+            Holder("staged weights", self._staged_on, self._staged_bytes, "sync.slots, sync.mode=direct"),
         ]
 
     memory_remainder = (

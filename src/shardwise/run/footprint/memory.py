@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from shardwise.generator.settings import BUILTIN_BATCH
 from shardwise.model.build import blocks, cache_bytes_a_token
 from shardwise.run.config import Config
 from shardwise.run.footprint.layouts import Layouts
-from shardwise.run.roles.trainer import DEFAULT_MICRO_BATCH_TOKENS
 from shardwise.sizes import parse_budget
 from shardwise.sync.messages import SLOTS
+from shardwise.sync.staging import Slots
 from shardwise.trainer.forward import LOGITS_AT_ONCE
+from shardwise.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 
 PHASES = ("generate", "train", "sync")
 _FP32 = 4
@@ -23,13 +23,49 @@ class Item(NamedTuple):
     phases: tuple[str, ...]
 
 
-def forecast_memory(layouts: Layouts, config: Config, synced_bytes: int, longest: int) -> list[Item]:
-    """`synced_bytes` is what a generator rank holds of the weights that are trained."""
-    items = [*_of_trainer(layouts, config, longest), *_of_generator(layouts, config, synced_bytes, longest)]
+class Arrangement(NamedTuple):
+    """How a run uses its devices' memory."""
+
+    parks: bool  # trainer and generator take turns, and each frees the device for the other
+    slots: Slots = "host"
+    generator_memory: int | None = None  # the most that an engine may hold, where others stay on its device
+
+
+def forecast_memory(
+    layouts: Layouts, config: Config, arrangement: Arrangement, synced_bytes: int, rows: int, longest: int
+) -> list[Item]:
+    """`synced_bytes` is what a generator rank holds of the weights that are trained. It decodes `rows` at once."""
+    items = [
+        *_of_trainer(layouts, config, arrangement, longest),
+        *_of_generator(layouts, config, arrangement, synced_bytes, rows, longest),
+    ]
     return [item for item in items if item.nbytes]
 
 
-def _of_trainer(layouts: Layouts, config: Config, longest: int) -> list[Item]:
+def total_bytes(items: list[Item], side: str, phase: str, place: str) -> int:
+    return sum(item.nbytes for item in items if (item.side, item.place) == (side, place) and phase in item.phases)
+
+
+def peak_bytes(items: list[Item], side: str) -> int:
+    """The most that a rank of that side holds on its device."""
+    return max(total_bytes(items, side, phase, "device") for phase in PHASES)
+
+
+def samples_a_replica(config: Config) -> int:
+    """In one step."""
+    return -(-config.rollout.prompts // config.generator.replicas) * config.rollout.n
+
+
+def staged_bytes(layouts: Layouts, config: Config) -> int:
+    """Both slots of the fullest trainer rank."""
+    if config.sync.mode != "staged":
+        return 0
+    trained = [(name, each) for name, each in layouts.model.named_parameters() if each.requires_grad]
+    elements = sum(layouts.trainer_box(name, tuple(each.shape), 0, 0).numel for name, each in trained)
+    return SLOTS["staged"] * elements * layouts.dtype.itemsize
+
+
+def _of_trainer(layouts: Layouts, config: Config, arrangement: Arrangement, longest: int) -> list[Item]:
     model, offload, itemsize, tp = layouts.model, config.trainer.offload, layouts.dtype.itemsize, config.trainer.tp
     named = dict(model.named_parameters())
     own = {name: layouts.trainer_box(name, tuple(each.shape), 0, 0).numel for name, each in named.items()}
@@ -57,7 +93,7 @@ def _of_trainer(layouts: Layouts, config: Config, longest: int) -> list[Item]:
     )
 
     def resting(what: str, nbytes: int, tier: str, awake: tuple[str, ...]) -> list[Item]:
-        if tier != "none" or not config.launch.colocate:
+        if tier != "none" or not arrangement.parks:
             return [Item("trainer", what, nbytes, "device" if tier == "none" else tier, PHASES)]
         asleep = tuple(phase for phase in PHASES if phase not in awake)
         return [
@@ -87,29 +123,24 @@ def _of_trainer(layouts: Layouts, config: Config, longest: int) -> list[Item]:
             "host" if offload.activations == "host" else "device",
         ),
         training("logits", min(tokens, LOGITS_AT_ONCE) * text.vocab_size * 3 * _FP32),
-        Item(
-            "trainer",
-            "staged weights",
-            SLOTS["staged"] * trained * itemsize * (config.sync.mode == "staged"),
-            "host",
-            PHASES,
-        ),
+        Item("trainer", "staged weights", staged_bytes(layouts, config), arrangement.slots, PHASES),
     ]
 
 
-def _of_generator(layouts: Layouts, config: Config, synced_bytes: int, longest: int) -> list[Item]:
-    settings, text, colocated = config.generator, layouts.model.config.get_text_config(), config.launch.colocate
+def _of_generator(
+    layouts: Layouts, config: Config, arrangement: Arrangement, synced_bytes: int, rows: int, longest: int
+) -> list[Item]:
+    settings, text, sleeps = config.generator, layouts.model.config.get_text_config(), arrangement.parks
     base = sum(each.nbytes for each in layouts.model.parameters() if not each.requires_grad) // settings.tp
-    rows = min(settings.batch or BUILTIN_BATCH, -(-config.rollout.prompts // settings.replicas) * config.rollout.n)
     ways = (
         1
         if getattr(text, "kv_lora_rank", None)
         else min(settings.tp, getattr(text, "num_key_value_heads", None) or settings.tp)
     )
     cache = rows * longest * cache_bytes_a_token(layouts.model.config, layouts.dtype.itemsize) // ways
-    kept = settings.engine == "vllm" and not colocated
+    kept = settings.engine == "vllm" and not sleeps
     return [
-        Item("generator", "weights", synced_bytes + base, "device", ("generate", "sync") if colocated else PHASES),
+        Item("generator", "weights", synced_bytes + base, "device", ("generate", "sync") if sleeps else PHASES),
         Item("generator", f"KV cache of {rows} x {longest} tokens", cache, "device", PHASES if kept else ("generate",)),
         Item("generator", "sync buffers, at most", parse_budget(config.sync.budget), "host", ("sync",)),
     ]

@@ -21,7 +21,8 @@ class Backend(NamedTuple):
 def open_backend(config: Config) -> Iterator[Backend]:
     def placed(hosts: int, accelerators: int) -> Placement:
         generator, colocate = config.generator, False if config.rollout.ahead else config.launch.colocate
-        return place(config.trainer.ranks, generator.replicas, generator.tp, hosts, accelerators, colocate)
+        layout = config.trainer.ranks, generator.replicas, generator.tp
+        return place(*layout, hosts, accelerators, colocate, config.launch.oversubscribe)
 
     if config.launch.backend == "local":
         yield Backend(LocalProcess, placed(1, device.count()))

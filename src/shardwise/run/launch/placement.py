@@ -1,11 +1,8 @@
 """Which host and which accelerators each worker gets."""
 
-import logging
 from typing import NamedTuple
 
 from shardwise.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 class Seat(NamedTuple):
@@ -17,12 +14,13 @@ class Placement(NamedTuple):
     trainer: list[Seat]
     generator: list[Seat]
     colocated: bool
+    accelerated: bool = False
 
     @property
     def devices_by_host(self) -> list[int]:
         counts: dict[int, int] = {}
         for seat in (*self.trainer, *self.generator):
-            counts[seat.host] = max(counts.get(seat.host, 0), seat.devices[-1] + 1)
+            counts[seat.host] = max(counts.get(seat.host, 0), max(seat.devices) + 1)
         return list(counts.values())
 
     def sharing(self, host: int, side: list[Seat], *, at_once: bool) -> int:
@@ -31,7 +29,15 @@ class Placement(NamedTuple):
         return sum(len(seat.devices) for seat in seats if seat.host == host)
 
 
-def place(ranks: int, replicas: int, tp: int, hosts: int, accelerators: int, colocate: bool | None) -> Placement:
+def place(
+    ranks: int,
+    replicas: int,
+    tp: int,
+    hosts: int,
+    accelerators: int,
+    colocate: bool | None,
+    oversubscribe: bool = False,
+) -> Placement:
     """`accelerators` is what each host has. With none, the workers are spread evenly over the hosts."""
     if accelerators and tp > accelerators:
         raise InputError(f"generator.tp={tp} needs that many accelerators on one host, but there are {accelerators}")
@@ -44,18 +50,28 @@ def place(ranks: int, replicas: int, tp: int, hosts: int, accelerators: int, col
                 at += per_host - at % per_host
             generator.append(Seat(at // per_host, [at % per_host + rank for rank in range(tp)]))
             at += tp
-        return Placement(trainer, generator, colocated)
+        return Placement(trainer, generator, colocated, accelerated=accelerators > 0)
 
     def fits(placement: Placement) -> bool:
         return len(placement.devices_by_host) <= hosts
 
+    def spread(colocated: bool) -> Placement:
+        return next(filter(fits, (seats(colocated, count) for count in range(tp, ranks + replicas * tp + 1))))
+
     if not accelerators:
-        return next(filter(fits, (seats(bool(colocate), count) for count in range(tp, ranks + replicas * tp + 1))))
-    if colocate is None and (colocate := not fits(seats(False, accelerators))):
-        log.info("trainer and generator take turns on the accelerators, as there are only %d", hosts * accelerators)
-    if not fits(placement := seats(bool(colocate), accelerators)):
+        return spread(bool(colocate))
+    if colocate is None:
+        colocate = not fits(seats(False, accelerators))
+    if fits(placement := seats(colocate, accelerators)):
+        return placement
+    if not oversubscribe:
         raise InputError(
             f"trainer.ranks, generator.replicas and generator.tp need {sum(placement.devices_by_host)} accelerators, "
-            f"but there are {hosts * accelerators}"
+            f"but there are {hosts * accelerators}; to try the layout out all the same, set launch.oversubscribe=true"
         )
-    return placement
+    placement = spread(colocate)
+    trainer, generator = (
+        [Seat(seat.host, [index % accelerators for index in seat.devices]) for seat in side]
+        for side in (placement.trainer, placement.generator)
+    )
+    return placement._replace(trainer=trainer, generator=generator)

@@ -8,6 +8,7 @@ from shardwise.data.rollout import Request, Sampling
 from shardwise.generator.engine import Finished
 from shardwise.generator.settings import GeneratorSetup, Pulled
 from shardwise.run.config import Config
+from shardwise.run.footprint.memory import Arrangement
 from shardwise.run.launch.placement import Placement
 from shardwise.run.launch.workers import Pending, Spec, Worker, Workers
 from shardwise.sizes import parse_budget
@@ -22,12 +23,26 @@ class Generator:
         placement: Placement,
         longest: int,
         *,
+        arrangement: Arrangement | None = None,
         from_files: bool = False,
     ) -> None:
+        """With no `arrangement`, it has its devices to itself."""
         self._workers, self._config, self._placement = workers, config, placement
-        model, budget = replace(config.model, path=str(model_folder)), parse_budget(config.sync.budget)
-        sleeps = placement.colocated and not from_files
-        self._setup = GeneratorSetup(model, config.generator, config.lora, "", [], budget, longest, sleeps, from_files)
+        arrangement = arrangement or Arrangement(parks=False)
+        self._setup = GeneratorSetup(
+            model=replace(config.model, path=str(model_folder)),
+            generator=config.generator,
+            lora=config.lora,
+            name="",
+            devices=[],
+            budget=parse_budget(config.sync.budget),
+            longest=longest,
+            sleeps=arrangement.parks,
+            from_files=from_files,
+            transport=config.sync.transport,
+            deterministic=config.run.deterministic,
+            memory=arrangement.generator_memory,
+        )
         self._started = list(map(self._start, range(len(placement.generator))))
 
     @property

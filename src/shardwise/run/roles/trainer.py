@@ -10,9 +10,10 @@ from shardwise.run.config import Config
 from shardwise.run.launch.placement import Placement
 from shardwise.run.launch.workers import Spec, Workers
 from shardwise.sizes import parse_budget
-from shardwise.trainer.messages import StepResult, TrainerSetup
+from shardwise.sync.staging import Slots
+from shardwise.trainer.messages import DeviceFacts, StepResult, TrainerSetup
+from shardwise.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 
-DEFAULT_MICRO_BATCH_TOKENS = 4096
 # Whoever offloads to disk is short of host memory, and glibc would keep much of what is saved as free heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
 
@@ -22,6 +23,7 @@ Groups = Sequence[Sequence[Sample]]
 class Trainer:
     def __init__(self, workers: Workers, config: Config, model_folder: Path, placement: Placement) -> None:
         self._workers, self._config, offload = workers, config, config.trainer.offload
+        self.slots: Slots = "host"  # of the next publisher
         self._packs = False
         self._address: str | None = None
         algorithm = config.algorithm
@@ -37,14 +39,25 @@ class Trainer:
             budget=parse_budget(config.sync.budget),
             seed=config.run.seed,
             timeout=config.launch.timeout,
+            deterministic=config.run.deterministic,
         )
         entry, self._started = "shardwise.trainer.worker:TrainerWorker", []
         environment = _RETURN_FREED_MEMORY if "disk" in (offload.optimizer, offload.params, offload.reference) else {}
         for rank, seat in enumerate(placement.trainer):
             sharing = placement.sharing(seat.host, placement.trainer, at_once=bool(config.rollout.ahead))
-            spec = Spec(f"trainer rank {rank}", entry, None, environment, seat.host, sharing, vital=True)
+            own = dict(environment)
+            if (
+                placement.trainer.count(seat) > 1
+            ):  # NCCL refuses two ranks on one GPU, unless their hosts seem to differ
+                own["NCCL_HOSTID"] = f"shardwise-rank-{rank}"
+            spec = Spec(f"trainer rank {rank}", entry, None, own, seat.host, sharing, vital=True)
             self._started.append(workers.start(spec, replace(setup, rank=rank, device=seat.devices[0])))
         self._ranks = [call.worker for call in self._started]
+
+    def device_facts(self) -> list[DeviceFacts]:
+        """Of each rank, as it found its device when it started."""
+        self._workers.collect(self._started)
+        return self._on_all("device_facts", returns=DeviceFacts)
 
     def build(self) -> None:
         self._workers.collect(self._started)
@@ -72,10 +85,9 @@ class Trainer:
         """Of its publisher, which is made when it is first needed."""
         if self._address is None:
             first, *others = self._ranks
-            (address,) = self._workers.collect([first.call("publish", None, self._config.sync.mode, returns=str)])
-            self._workers.collect(
-                [rank.call("publish", address, self._config.sync.mode, returns=str) for rank in others]
-            )
+            options = self._config.sync.mode, self.slots
+            (address,) = self._workers.collect([first.call("publish", None, *options, returns=str)])
+            self._workers.collect([rank.call("publish", address, *options, returns=str) for rank in others])
             self._address = str(address)
         return self._address
 
