@@ -84,7 +84,7 @@ def test_a_full_disk_fails_on_every_rank_and_keeps_the_previous_checkpoint(tmp_p
 def test_a_background_failure_that_nobody_waited_for_stops_the_next_save(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", lambda *_: os.write(-1, b""))
-        save_version(tmp_path, 1, background=True)._thread.join()
+        save_version(tmp_path, 1, background=True)._job.join(60)
     with pytest.raises(CheckpointError, match="cannot write"):
         save_version(tmp_path, 2)
     save_version(tmp_path, 3)

@@ -44,7 +44,7 @@ def load_sharded(folder, emptied):
         ("mixtral", True),
         ("gpt_oss", False),
         # Their files are renamed, stacked under another name, joined and split on the way in.
-        *((name, False) for name in ("gpt_neox", "granitemoe", "olmo_hybrid", "sarvam_moe")),
+        *((name, False) for name in models.available("gpt_neox", "granitemoe", "olmo_hybrid", "sarvam_moe")),
     ],
 )
 def test_a_sharded_model_equals_from_pretrained(tiny, architecture, emptied):

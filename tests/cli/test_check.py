@@ -15,7 +15,7 @@ from shardwise.trainer.worker import TrainerWorker
 def failures(runs, *settings, prepare=None):
     outcome = runs.main(["check", *runs.arguments("run", *settings)[1:]], prepare)
     lines = outcome.out.splitlines()
-    assert len(lines) == 5, outcome.err
+    assert len(lines) == 6, outcome.err
     failed = [number for number, line in enumerate(lines, 1) if not line.startswith("pass")]
     assert outcome.code == bool(failed)
     assert {path.name for path in runs.root.iterdir()} == {"prompts.jsonl", "scratch"}

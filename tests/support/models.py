@@ -5,6 +5,7 @@ import string
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 from torch.distributed.fsdp import fully_shard
@@ -35,6 +36,14 @@ _SPECIFIC = {
         **{"q_lora_rank": 24, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 16},
         **{"n_group": 1, "topk_group": 1, "num_key_value_heads": 2, "head_dim": 8},
     },
+    "ernie4_5_moe": {
+        **{"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 24, "moe_num_shared_experts": 1},
+        **{"moe_layer_start_index": 1, "tie_word_embeddings": False},
+    },
+    "glm4_moe": {
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "first_k_dense_replace": 1},
+        **{"n_group": 1, "topk_group": 1},
+    },
     "bloom": {"num_key_value_heads": 2},
     "granite": {"logits_scaling": 3.0},
     "llama": {"tie_word_embeddings": True},
@@ -52,6 +61,11 @@ _SPECIFIC = {
     "gpt_neox": {"num_key_value_heads": 2},
     "mamba": {"state_size": 4},
 }
+
+
+def available(*architectures):
+    """Those that this version of transformers has; by default, of all that there are tiny models for."""
+    return [name for name in architectures or _SPECIFIC if name in transformers.CONFIG_MAPPING]
 
 
 def tokenizer():
@@ -83,6 +97,26 @@ def save_tiny(architecture, folder, **changes):
     model.generation_config.eos_token_id = [1, 2]
     model.save_pretrained(folder, max_shard_size="100KB" if architecture == "qwen3_moe" else "1GB")
     tokenizer().save_pretrained(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def edit_weights(path, changes):
+    """Add or replace tensors in a safetensors file. None removes one."""
+    tensors = {name: each.clone() for name, each in (load_file(path) | changes).items() if each is not None}
+    save_file(tensors, path, {"format": "pt"})
+
+
+def tensors_in(folder):
+    return {name: each for path in folder.rglob("*.safetensors") for name, each in load_file(path).items()}
+
+
+def save_with_own_head(folder):
+    """A Llama whose config ties the head to the embedding, while its file has a head of its own."""
+    save_tiny("llama", folder, tie_word_embeddings=False)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
 
 
 def on_meta(folder):

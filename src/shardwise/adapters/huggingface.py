@@ -4,6 +4,7 @@ Nothing here imports transformers unless the caller already has.
 """
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -84,12 +85,28 @@ def export_facts(model: Any) -> dict[str, Any]:
         "buffers": [
             names.of(name) for key, name in plain_names(tensors).items() if not isinstance(tensors[key], nn.Parameter)
         ],
+        "kept_in_fp32": {
+            dtype: sorted(map(names.of, plain_names(kept_in_fp32(model, getattr(torch, dtype))).values()))
+            for dtype in ("bfloat16", "float16")
+        },
     }
+
+
+def unadapted(name: str) -> str:
+    """The name that a weight had before peft wrapped its layer."""
+    return name.replace(".base_layer.", ".")
 
 
 def tied_to(model: Any) -> dict[str, str]:
     """For each weight that the config ties to another, that other's name. `to_empty` unties them in memory."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The tensors that the model's class wants in fp32 when the rest is loaded in `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    floating = [name for name, tensor in stored_tensors(model).items() if tensor.is_floating_point()]
+    return {name for name in floating if any(re.search(pattern, name) for pattern in patterns)}
 
 
 def compute_buffers(module: nn.Module, model: Any = None) -> set[int]:

@@ -1,6 +1,7 @@
 """The tensors of an `nn.Module`, under the names that its author gave them."""
 
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -8,6 +9,23 @@ from torch.distributed.fsdp import FSDPModule
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _DDP = "module."
+
+
+class Slot(NamedTuple):
+    """The place of a parameter, which stays while sharding and gathering put other objects into it."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def parameter(self) -> Any:
+        return self.module._parameters[self.name]
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    """The place of each parameter, by the parameter's name. A tied one has several."""
+    paths = {name: name.rpartition(".") for name, _ in model.named_parameters(remove_duplicate=False)}
+    return {name: Slot(model.get_submodule(path), leaf) for name, (path, _, leaf) in paths.items()}
 
 
 def reshard(model: nn.Module) -> None:

@@ -1,1 +1,1 @@
-"""`shardwise check`: five things that must hold, tried on the user's own model, layout and hardware."""
+"""`shardwise check`: six things that must hold, tried on the user's own model, layout and hardware."""

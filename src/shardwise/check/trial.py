@@ -9,17 +9,21 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardwise.check import verdicts
-from shardwise.checkpoint.export import export
+from shardwise.check.judge import Judgement, JudgeSetup
+from shardwise.checkpoint.export import Saved, new_folder, weights_of
+from shardwise.checkpoint.original import Original
 from shardwise.data.rollout import Rollout, Sample
 from shardwise.errors import CheckpointError, RunError
-from shardwise.model.files import companions, read_config
+from shardwise.model.contents import copy_assets
+from shardwise.model.files import read_config
 from shardwise.model.settings import LoraSettings
 from shardwise.run.config import Config
 from shardwise.run.experience import Group, images_of
 from shardwise.run.inputs import Inputs, read_inputs
 from shardwise.run.launch.backends import Backend, open_backend
 from shardwise.run.launch.placement import Seat
-from shardwise.run.launch.workers import Workers
+from shardwise.run.launch.workers import Spec, Workers
+from shardwise.run.preflight import examine_model
 from shardwise.run.roles.generator import Generator
 from shardwise.run.roles.scorer import Scorer
 from shardwise.run.roles.trainer import Trainer
@@ -28,7 +32,6 @@ from shardwise.sizes import parse_budget
 
 _PROMPTS, _NEW_TOKENS = 4, 16
 _ADVANTAGES = (1.3, -0.7, 0.4)  # not from the rewards, which may all be equal
-_FILE_BYTES = 5 * 10**9
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,10 @@ class _Undisturbed(NamedTuple):
 
 
 def run_checks(config: Config) -> list[verdicts.Verdict]:
+    config = replace(config, run=replace(config.run, dry=False))
     inputs = read_inputs(config)
+    original = examine_model(inputs)
+    assert original
     beside = next(folder for folder in Path(config.run.dir).parents if folder.is_dir())  # which every node sees
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".shardwise-check-", dir=beside))
@@ -55,12 +61,12 @@ def run_checks(config: Config) -> list[verdicts.Verdict]:
             launch=replace(config.launch, restarts=0),
         )
         scorer = stack.enter_context(closing(Scorer(config)))
-        return _Trial(config, inputs, stack.enter_context(open_backend(config))).run(scorer)
+        return _Trial(config, inputs, original, stack.enter_context(open_backend(config))).run(scorer)
 
 
 class _Trial:
-    def __init__(self, config: Config, inputs: Inputs, backend: Backend) -> None:
-        self._config, self._inputs, self._backend = config, inputs, backend
+    def __init__(self, config: Config, inputs: Inputs, original: Original, backend: Backend) -> None:
+        self._config, self._inputs, self._original, self._backend = config, inputs, original, backend
         self._checkpoint, self._budget = Path(config.run.dir, "checkpoint"), parse_budget(config.sync.budget)
         width = read_config(inputs.model_folder).get_text_config().hidden_size
         self._lr = min(1e-3, 0.05 / width) * (10 if config.lora.rank else 1)  # so that stale weights would show
@@ -75,12 +81,14 @@ class _Trial:
         plain, compared = self._plain_gradient(run.batches[0])
         log.info("resuming from the first step, with the same samples")
         resumed = self._resumed(run.batches[1])
+        log.info("scoring the first samples with plain transformers")
         return [
             verdicts.synced_equals_fresh(synced, fresh, limits.sync),
             verdicts.logprobs_agree(run.logprob_gaps, limits.logprobs),
             verdicts.gradients_agree(run.gradient, plain, compared, limits.gradient),
             verdicts.resume_agrees(run.weights[0], run.weights[1], resumed, limits.resume),
             verdicts.memory_holds(run.rise, self._budget),
+            self._against_transformers(run.batches[0], limits.logprobs),
         ]
 
     def _undisturbed(self, scorer: Scorer) -> _Undisturbed:
@@ -118,9 +126,14 @@ class _Trial:
 
     def _fresh(self, run: _Undisturbed) -> list[Rollout]:
         config, inputs, folder = self._config, self._inputs, Path(self._config.run.dir, "export")
-        base = inputs.model_folder if config.lora.rank else None
         dtype = "float32" if run.exact else "bfloat16"
-        export(self._checkpoint, folder, companions(inputs.model_folder), dtype, self._budget, _FILE_BYTES, base)
+        saved, merge = Saved(self._checkpoint), bool(config.lora.rank)
+        with (
+            new_folder(folder) as aside,
+            weights_of(saved, self._original, dtype, self._budget, merge=merge) as weights,
+        ):
+            copy_assets(inputs.model_folder, aside)
+            weights.write(aside)
         config, groups = replace(config, lora=LoraSettings()), run.batches[1]
         with self._workers() as workers:
             generator = Generator(workers, config, folder, self._backend.placement, inputs.longest, from_files=True)
@@ -155,6 +168,35 @@ class _Trial:
                 raise CheckpointError(fault)
             trainer.step(_samples(groups), images_of(groups), self._lr)
             return trainer.sketch_weights()
+
+    def _against_transformers(self, groups: list[Group], limit: float) -> verdicts.Verdict:
+        """A trainer reports its gap to the log-probabilities that its samples carry, so they are given the judge's."""
+        judgement = self._judged(groups)
+        if judgement.obstacle:
+            return verdicts.transformers_not_tried(judgement.obstacle)
+        logprobs = iter(judgement.logprobs)
+        judged = [
+            group._replace(rollouts=[replace(rollout, logprobs=next(logprobs)) for rollout in group.rollouts])
+            for group in groups
+        ]
+        with self._workers() as workers:
+            trainer = Trainer(workers, self._config, self._inputs.model_folder, self._backend.placement)
+            trainer.build()
+            trainer.load()
+            gap = trainer.step(_samples(judged), images_of(judged), 0.0).metrics["logprob_gap"]
+        return verdicts.transformers_agrees(gap, limit)
+
+    def _judged(self, groups: list[Group]) -> Judgement:
+        """On the first trainer rank's device, which is free by now."""
+        seat = self._backend.placement.trainer[0]
+        setup = JudgeSetup(replace(self._config.model, path=str(self._inputs.model_folder)), seat.devices[0])
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        with self._workers() as workers:
+            started = workers.start(Spec("plain transformers", "shardwise.check.judge:Judge", host=seat.host), setup)
+            workers.collect([started])
+            call = started.worker.call("judge", rollouts, dict(images_of(groups)), returns=Judgement)
+            judgement: Judgement = workers.collect([call])[0]
+        return judgement
 
     def _workers(self) -> closing[Workers]:
         return closing(Workers(self._backend.launcher, self._config.launch.timeout, self._config.launch.silence))

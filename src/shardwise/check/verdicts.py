@@ -9,6 +9,7 @@ from shardwise.data.rollout import Rollout
 from shardwise.sizes import format_bytes
 
 _RUNTIME_SLACK_BYTES = 16 << 20
+_SAME_AS_TRANSFORMERS = "the trainer's log-probabilities equal those of plain transformers"
 
 
 class Tolerances(NamedTuple):
@@ -23,8 +24,12 @@ EXACT, ROUNDED = Tolerances(1e-4, 1e-3, 1e-3, 1e-3), Tolerances(5e-2, 1e-1, 1e-1
 
 class Verdict(NamedTuple):
     claim: str
-    passed: bool
+    passed: bool | None  # None if it could not be tried
     shown: str
+
+    @property
+    def word(self) -> str:
+        return {True: "pass", False: "FAIL", None: "skip"}[self.passed]
 
 
 def synced_equals_fresh(synced: Sequence[Rollout], fresh: Sequence[Rollout], limit: float) -> Verdict:
@@ -58,6 +63,14 @@ def resume_agrees(
 def memory_holds(rise: int, budget: int) -> Verdict:
     shown = f"a sync raised it by {format_bytes(rise)} (at most {format_bytes(budget + _RUNTIME_SLACK_BYTES)})"
     return Verdict("peak memory stays within the budget", rise <= budget + _RUNTIME_SLACK_BYTES, shown)
+
+
+def transformers_agrees(gap: float, limit: float) -> Verdict:
+    return _within(_SAME_AS_TRANSFORMERS, "mean gap", gap, limit)
+
+
+def transformers_not_tried(obstacle: str) -> Verdict:
+    return Verdict(_SAME_AS_TRANSFORMERS, None, f"not tried, as {obstacle}")
 
 
 def _within(claim: str, measure: str, figure: float, limit: float) -> Verdict:

@@ -1,12 +1,11 @@
 """Finish a save on a thread, from one copy of the state."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
 
 import torch
 
-from shardwise import device, disk
+from shardwise import device, disk, threads
 from shardwise.checkpoint.peers import Peers
 from shardwise.errors import DeadlineError
 from shardwise.transport.copying import CopyList
@@ -20,31 +19,29 @@ class PendingSave:
     """A save that may still be under way."""
 
     def __init__(self, finish: Callable[[], None], timeout: float) -> None:
-        self._failure: Exception | None = None
         self._timeout = timeout
         # Not a daemon: the interpreter waits for the save before it exits.
-        self._thread = threading.Thread(target=self._run, args=(finish,), name="shardwise-save", daemon=False)
-        self._thread.start()
+        self._job = threads.start("save", _with_failure_logged, finish, errors_to=threads.RESULT, daemon=False)
 
     def done(self) -> bool:
-        return not self._thread.is_alive()
+        return self._job.done()
 
     def wait(self) -> None:
         """Return once the checkpoint is durable, or raise what went wrong."""
-        self._thread.join(self._timeout)
-        if not self.done():
+        if not self._job.join(self._timeout):
             raise DeadlineError(f"the save has not ended after {self._timeout:g} s")
         if _snapshots.pending is self:
             _snapshots.pending = None
-        if self._failure:
-            raise self._failure
+        self._job.result()
 
-    def _run(self, finish: Callable[[], None]) -> None:
-        try:
-            finish()
-        except Exception as error:
-            log.error("a background save failed: %s", error)
-            self._failure = error
+
+def _with_failure_logged(finish: Callable[[], None]) -> None:
+    """The program may end without waiting for this save."""
+    try:
+        finish()
+    except Exception as error:
+        log.error("a background save failed: %s", error)
+        raise
 
 
 class _Snapshots:

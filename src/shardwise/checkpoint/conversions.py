@@ -24,7 +24,7 @@ def in_model_terms(files: list[StoredFile], model: Any) -> list[StoredFile]:
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     tensors = stored_tensors(model)
-    shapes = {name: tuple(tensors[key].shape) for key, name in plain_names(tensors).items()}
+    shapes = {huggingface.unadapted(name): tuple(tensors[key].shape) for key, name in plain_names(tensors).items()}
 
     converted: list[list[StoredPiece]] = [[] for _ in files]
     joins: dict[tuple[str, int], list[tuple[int, int, StoredPiece]]] = defaultdict(list)

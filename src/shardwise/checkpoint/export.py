@@ -1,105 +1,181 @@
-"""Turn a checkpoint into a Hugging Face folder, in one process and within a budget."""
+"""Write a checkpoint's weights as a Hugging Face folder has them, in one process and within a budget."""
 
 import json
-import os
+import logging
 import shutil
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-from msgspec.structs import replace
+import torch
 
 from shardwise import device
-from shardwise.adapters import experts, optimizer
-from shardwise.adapters.describe import describe
-from shardwise.adapters.shard import Shard
-from shardwise.checkpoint import adapter, commit, contents, manifest, rng, safetensors, values, verify
-from shardwise.checkpoint.reading import lanes_for, read_copies
+from shardwise.adapters import optimizer
+from shardwise.checkpoint import adapter, commit, contents, form, manifest, rng, rounding, safetensors, values, verify
+from shardwise.checkpoint.form import FileTensor, Form, WeightFile
+from shardwise.checkpoint.original import Original, copy_box
+from shardwise.checkpoint.reading import Source, lanes_for
 from shardwise.checkpoint.stored import StoredFile
-from shardwise.checkpoint.writing import write_at
+from shardwise.checkpoint.writing import write_whole_tensors
 from shardwise.errors import CheckpointError, InputError
-from shardwise.layout import Box, Directory, Piece, plan
+from shardwise.layout import Box, Piece
 from shardwise.layout.dtypes import DTYPES
-from shardwise.transport.host import host_array
 from shardwise.transport.lanes import Lanes
 
-_MOST_SCRATCH_BYTES = 128 << 20
+DEFAULT_FILE_BYTES = 5 * 10**9
+
+log = logging.getLogger(__name__)
 
 
-def export(
-    folder: Path, out: Path, assets: Sequence[Path], dtype: str, budget: int, file_bytes: int, base: Path | None = None
-) -> None:
-    """`assets` are the tokenizer and the other files that go with the weights.
+class Saved:
+    """A checkpoint, as an export sees it."""
 
-    A checkpoint of adapters gives peft's files, or with the folder of their `base`, the merged model.
-    """
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder")
-    saved = manifest.read(folder)
-    facts, lora = values.decode(saved.values).get(contents.HUGGING_FACE), adapter.facts_of(folder)
-    files, amend = verify.open_files(folder, saved), None
-    if lora and base:
-        amend, files = adapter.Merger(lora, files, budget // 4), safetensors.open_weights(base)
-        outputs = amend.outputs(files, dtype)
-    elif lora:
-        outputs, file_bytes = lora.outputs(files, dtype), sys.maxsize
-    elif facts:
-        outputs = _outputs(files, facts, dtype)
-    else:
-        raise InputError(f"{folder} does not hold a transformers model; read it with shardwise.load")
-    groups = list(_fill_groups(outputs, file_bytes))
-    names = [f"model-{at:05}-of-{len(groups):05}.safetensors" for at in range(1, len(groups) + 1)]
-    names = names if len(groups) > 1 else [lora.WEIGHTS if lora and not base else safetensors.SINGLE]
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, manifest.read(folder)
+        plain = values.decode(self.manifest.values)
+        self.extra: dict[str, Any] = plain[contents.EXTRA]
+        self.facts: dict[str, Any] = plain.get(contents.HUGGING_FACE, {})
+        self.lora = adapter.facts_in(self.extra)
+        if not (self.lora or self.facts):
+            raise InputError(f"{folder} does not hold a transformers model; read it with shardwise.load")
+        self.files = verify.open_files(folder, self.manifest)
+        pieces = (piece for file in self.files for piece in file.pieces)
+        self.weights = [piece for piece in pieces if not piece.name.startswith((optimizer.PREFIX, rng.PREFIX))]
 
+    def own_form(self) -> Original:
+        """For an export with no original to follow: peft's file for adapters, and else that of `save_pretrained`."""
+        if not self.lora:
+            return Original(form.of_checkpoint(self.weights, self.facts), [])
+        tensors = {piece.name: form.whole_tensor(self.lora.PREFIX + piece.name, piece) for piece in self.weights}
+        return Original(Form([WeightFile(self.lora.WEIGHTS, {}, list(tensors.values()))]), [])
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Gives a folder to write in, which becomes `out` once all of it is on the disk."""
     out = out.resolve()
     aside = out.with_name(f".{out.name}{commit.PARTIAL}")
     try:
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir(parents=True)
-        with lanes_for(budget // (3 if amend else 2)) as lanes:
-            verify.check_segments(verify.share_of_segments(folder, saved, 0, 1), lanes)
-            files = [file.with_experts_apart() for file in files]
-            layout = Directory.of(file.pieces for file in files)
-            for name, group in zip(names, groups, strict=True):
-                _write_weights(aside / name, group, files, layout, lanes, amend)
-        if len(groups) > 1:
-            homes = {piece.names[-1]: name for name, group in zip(names, groups, strict=True) for piece in group}
-            total = sum(piece.nbytes for group in groups for piece in group)
-            _write_json(aside / safetensors.INDEX, safetensors.Index(metadata={"total_size": total}, weight_map=homes))
-        if lora and not base:
-            _write_json(aside / lora.CONFIG, lora.peft_config())
-            assets = [path for path in assets if path.name != "config.json"]  # or it would pass for a whole model
-        _write_companions(aside, assets, facts or {}, dtype)
+        yield aside
         for path in aside.rglob("*"):
             commit.sync(path)
         commit.publish_folder(aside, out)
     except OSError as error:
-        raise CheckpointError(f"cannot write {out}: {error.strerror}") from None
+        place = f" ({error.filename})" if error.filename else ""
+        raise CheckpointError(f"cannot write {out}: {error.strerror}{place}") from None
     finally:
         shutil.rmtree(aside, ignore_errors=True)
 
 
-def _outputs(files: list[StoredFile], facts: dict[str, Any], dtype: str) -> list[Piece]:
-    """Whole tensors, as the model's files have them. The last name of each is the one to write.
+@contextmanager
+def weights_of(saved: Saved, original: Original, dtype: str, budget: int, *, merge: bool) -> Iterator["Weights"]:
+    """The checkpoint's weights in the original's form, once its checksums hold."""
+    share = budget // (3 if merge else 2)  # for reading, for writing, and for an adapter's product
+    with lanes_for(share) as lanes:
+        verify.check_segments(verify.share_of_segments(saved.folder, saved.manifest, 0, 1), lanes)
+        yield Weights(saved, original, dtype, lanes, merge=merge)
 
-    Buffers, such as a router's bias, keep their dtype.
-    """
-    stacked = [
-        Piece((name, each["name_in_files"]), tuple(each["shape"]), Box.whole(each["shape"]), dtype)
-        for name, each in facts["stacked_in_files"].items()
-    ]
-    restacked = {part.piece.name for piece in stacked for part in experts.unstack(piece)}
-    exact = set(facts["buffers"])
-    outputs = {}
-    for piece in (piece for file in files for piece in file.pieces):
-        if not piece.name.startswith((optimizer.PREFIX, rng.PREFIX)) and restacked.isdisjoint(piece.names):
-            cast = DTYPES[piece.dtype].floating and piece.name not in exact
-            outputs[piece.name] = Piece(
-                (piece.name,), piece.shape, Box.whole(piece.shape), dtype if cast else piece.dtype
-            )
-    return [*outputs.values(), *stacked]
+
+class Weights:
+    def __init__(self, saved: Saved, original: Original, dtype: str, lanes: Lanes, *, merge: bool) -> None:
+        self._form, self._dtype, self._lanes = original.form, dtype, lanes
+        self._original_dtype = original.form.dtype
+        self._trained, self._original = Source(saved.files, lanes), Source(original.files, lanes)
+        self._merger = None
+        if merge:
+            assert saved.lora
+            self._merger = adapter.Merger(saved.lora, saved.weights, self._trained, original.form, lanes.budget)
+        self._tensors = {tensor.name: tensor for tensor in original.form.tensors}
+        self._outputs = {name: each.piece(dtype=self._dtype_for(each)) for name, each in self._tensors.items()}
+
+    def write(self, folder: Path) -> None:
+        """In the original's own files."""
+        for file in self._form.files:
+            self._write_file(folder / file.name, [self._outputs[each.name] for each in file.tensors], file.metadata)
+        if self._form.index_name:
+            text = self._form.index_text
+            if self._nbytes != sum(tensor.piece().nbytes for tensor in self._tensors.values()):
+                index = json.loads(text.removeprefix("\ufeff"))
+                index["metadata"] = {**(index.get("metadata") or {}), "total_size": self._nbytes}
+                text = json.dumps(index, indent=2) + "\n"
+            (folder / self._form.index_name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / self._form.index_name).write_bytes(text.encode())
+
+    def write_regrouped(self, folder: Path, file_bytes: int) -> None:
+        """In files of the usual names, each within `file_bytes` unless one tensor is larger."""
+        groups = list(_fill_groups(list(self._outputs.values()), file_bytes))
+        if len(groups) == 1:
+            self._write_file(folder / safetensors.SINGLE, groups[0], {})
+            return
+        homes: dict[str, str] = {}
+        for number, group in enumerate(groups, 1):
+            name = f"model-{number:05}-of-{len(groups):05}.safetensors"
+            self._write_file(folder / name, group, {})
+            homes |= {piece.name: name for piece in group}
+        index = {"metadata": {"total_size": self._nbytes}, "weight_map": homes}
+        (folder / safetensors.INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+    def rounding_loss(self, before: list[StoredFile]) -> rounding.Loss | None:
+        """`before` are the original's files, whole."""
+        source = Source(before, self._lanes)
+        rounded = [
+            each for name, each in self._tensors.items() if each.parts and self._outputs[name].dtype == self._dtype
+        ]
+
+        def fill_before(tensor: FileTensor, box: Box, values: torch.Tensor) -> None:
+            copy_box(source, tensor, box, values)
+
+        return rounding.estimate(rounded, self._fill, fill_before, self._dtype, self._lanes.budget)
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self._outputs.values())
+
+    def _write_file(self, path: Path, pieces: list[Piece], metadata: dict[str, str]) -> None:
+        overflowed = set()
+
+        def fill(name: str, box: Box, values: torch.Tensor) -> None:
+            self._fill(self._tensors[name], box, values)
+            if values.dtype == torch.float16 and any(each.isinf() for each in values.aminmax()):
+                overflowed.add(name)
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole_tensors(path, pieces, metadata, fill, self._lanes.budget)
+        if overflowed:
+            log.warning("%s has values that are infinite in float16; bfloat16 has a wider range", min(overflowed))
+
+    def _fill(self, tensor: FileTensor, box: Box, values: torch.Tensor) -> None:
+        if self._merger or not tensor.parts:
+            copy_box(self._original, tensor, box, values)
+        else:
+            self._trained.fill(tensor.parts_in(box, values))
+        if self._merger:
+            self._merger.add_to(tensor.parts_in(box, values))
+
+    def _dtype_for(self, tensor: FileTensor) -> str:
+        """The chosen dtype, except where the original or the model's class has a reason for another."""
+        own, kind = tensor.dtype, DTYPES[tensor.dtype]
+        if not kind.floating or kind.itemsize == 1:  # untrained fp8 values go with their scales
+            return own
+        same_dtype = self._dtype == self._original_dtype
+        if not tensor.parts and (same_dtype or len(tensor.shape) < 2):  # a vector may be a router's bias
+            return own
+        set_apart = own == "float32" and own != self._original_dtype
+        wanted = "float32" if set_apart or self._dtype in tensor.fp32_beside else self._dtype
+        if same_dtype and wanted != own and self._is_exact_in_its_own_dtype(tensor):
+            return own
+        return wanted
+
+    def _is_exact_in_its_own_dtype(self, tensor: FileTensor) -> bool:
+        for box in Box.whole(tensor.shape).split(max(1, self._lanes.budget // 16)):
+            exact = torch.empty(box.size, dtype=torch.float32, device=device.HOST)
+            self._fill(tensor, box, exact)
+            if not torch.equal(exact, exact.to(device.dtype_named(tensor.dtype)).float()):
+                return False
+        return True
 
 
 def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
@@ -113,56 +189,3 @@ def _fill_groups(pieces: list[Piece], most_bytes: int) -> Iterator[list[Piece]]:
         group.append(piece)
         used += piece.nbytes
     yield group
-
-
-def _write_weights(
-    path: Path,
-    pieces: list[Piece],
-    files: list[StoredFile],
-    layout: Directory,
-    lanes: Lanes,
-    amend: adapter.Merger | None,
-) -> None:
-    pieces = sorted(pieces, key=lambda piece: -piece.itemsize)  # so that every tensor is aligned
-    header = safetensors.encode_header(pieces, [piece.names[-1] for piece in pieces], {})
-    room = max(1, min(lanes.budget, _MOST_SCRATCH_BYTES) // 8) * 8
-    scratch = device.byte_buffer(room)
-    parts = [replace(piece, box=box) for piece in pieces for box in piece.box.split(room // piece.itemsize)]
-    with path.open("xb", buffering=0) as file:
-        write_at(file.fileno(), header, 0)
-        offset = len(header)
-        for batch in _fill_groups(parts, room):
-            state: dict[str, list[Shard]] = {}
-            used = 0
-            for part in batch:
-                view = scratch[used : used + part.nbytes].view(device.dtype_named(part.dtype)).view(part.box.size)
-                state.setdefault(part.name, []).append(Shard(view, part.shape, part.box.offset))
-                used += part.nbytes
-            target = describe(state)
-            read_copies(files, plan(layout, target.pieces), target, lanes)
-            if amend:
-                amend(target)
-            write_at(file.fileno(), host_array(scratch)[:used], offset)
-            offset += used
-
-
-def _write_companions(out: Path, assets: Sequence[Path], facts: dict[str, Any], dtype: str) -> None:
-    if facts.get("generation_config"):
-        _write_json(out / "generation_config.json", facts["generation_config"])
-    for path in assets:
-        shutil.copyfile(path, out / path.name)
-    config = json.loads((out / "config.json").read_bytes()) if (out / "config.json").exists() else facts.get("config")
-    if config:
-        _set_dtype(config, dtype)
-        _write_json(out / "config.json", {**config, "dtype": dtype})
-
-
-def _set_dtype(config: dict[str, Any], dtype: str) -> None:
-    config.update({key: dtype for key in ("dtype", "torch_dtype") if key in config})
-    for key, value in config.items():
-        if key.endswith("_config") and isinstance(value, dict):
-            _set_dtype(value, dtype)
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(msgspec.to_builtins(content), indent=2) + os.linesep)

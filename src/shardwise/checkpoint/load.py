@@ -11,13 +11,13 @@ from torch import nn
 from shardwise import device as devices
 from shardwise.adapters import huggingface
 from shardwise.adapters.describe import Rename, counterpart, describe
-from shardwise.adapters.module import derived_buffers, materialise
+from shardwise.adapters.module import derived_buffers, materialise, unwrap
 from shardwise.adapters.shard import State
-from shardwise.checkpoint import conversions, dcp, manifest, safetensors, verify
+from shardwise.checkpoint import conversions, dcp, manifest, safetensors, ties, verify
 from shardwise.checkpoint.reading import lanes_for, read_copies
 from shardwise.checkpoint.stored import StoredFile
-from shardwise.errors import InputError, LayoutError, listed
-from shardwise.layout import Holding, Piece, plan
+from shardwise.errors import InputError, LayoutError, listed, refuse_url
+from shardwise.layout import Copy, Holding, Piece, plan
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 
 
@@ -39,16 +39,21 @@ def load(
         rename: gives a tensor's name in the files, or None to leave it out.
         device: where tensors on the meta device get their memory. By default this process's accelerator.
     """
+    refuse_url(path, "path")
     path, budget = Path(path).expanduser(), parse_budget(budget)
     target = describe(state, rename)
     target.check_unquantised()
     saved = manifest.read(path) if (path / manifest.NAME).exists() and not manifest.is_foreign(path) else None
     model = counterpart(state)
-    files = verify.open_files(path, saved) if saved else _open(path, model, target.pieces)
-    ties = huggingface.tied_to(model)
-    wanted = [replace(each, names=(*each.names, *(ties[n] for n in each.names if n in ties))) for each in target.pieces]
-    copies = plan([file.pieces for file in files], wanted)
-    _refuse_quantised(files, [files[copy.holder].stored[copy.source].piece for copy in copies], target.pieces)
+    if saved:
+        files = verify.open_files(path, saved)
+    elif dcp.is_folder(path):
+        files = [file.with_experts_apart() for file in dcp.open_folder(path, target.pieces)]
+    else:
+        files = in_logical_terms(safetensors.open_weights(path), model)
+    if isinstance(state, nn.Module) and model is unwrap(state) and ties.untie_what_differs(model, files, budget):
+        target = describe(state, rename)
+    copies = plan_load(files, model, target.pieces)
 
     if saved:
         with lanes_for(budget) as lanes:
@@ -61,13 +66,23 @@ def load(
         read_copies(files, copies, target, lanes)
 
 
-def _open(path: Path, model: Any, wanted: Holding) -> list[StoredFile]:
-    if dcp.is_folder(path):
-        files = dcp.open_folder(path, wanted)
-    else:
-        files = safetensors.open_weights(path)
-        files = conversions.in_model_terms(files, model) if model is not None else files
-    return [file.with_experts_apart() for file in files]
+def in_logical_terms(files: list[StoredFile], model: Any) -> list[StoredFile]:
+    """Safetensors files as holders of the tensors that a state has. `model` is its transformers model, or None."""
+    converted = conversions.in_model_terms(files, model) if model is not None else files
+    return [file.with_experts_apart() for file in converted]
+
+
+def plan_load(files: list[StoredFile], model: Any, wanted: Holding) -> list[Copy]:
+    copies = plan([file.pieces for file in files], _with_tied_names(wanted, model))
+    _refuse_quantised(files, [files[copy.holder].stored[copy.source].piece for copy in copies], wanted)
+    return copies
+
+
+def _with_tied_names(pieces: Holding, model: Any) -> list[Piece]:
+    """A tied weight may be stored under either name, also where `to_empty` has untied it in memory."""
+    tied = huggingface.tied_to(model)
+    partners = tied | {other: name for name, other in tied.items()}
+    return [replace(each, names=(*each.names, *(partners[n] for n in each.names if n in partners))) for each in pieces]
 
 
 def _refuse_quantised(files: list[StoredFile], sources: Holding, wanted: Holding) -> None:

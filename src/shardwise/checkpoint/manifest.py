@@ -1,13 +1,14 @@
 """The file that makes a folder a checkpoint. It is written last, and replaced in one step."""
 
 import os
+import stat
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 import xxhash
 
-from shardwise.errors import CheckpointError, InputError
+from shardwise.errors import CheckpointError, DamagedCheckpointError, InputError
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "shardwise-checkpoint", 1
@@ -47,19 +48,31 @@ def write(path: Path, manifest: Manifest) -> None:
 
 def read(folder: Path) -> Manifest:
     path = folder / NAME
-    if not folder.is_dir():
-        raise InputError(f"there is no checkpoint at {folder}")
+    try:
+        if not stat.S_ISDIR(folder.stat().st_mode):
+            raise NotADirectoryError
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"there is no checkpoint at {folder}") from None
+    except OSError as error:
+        raise unreadable(folder, error) from None
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
         if envelope.format != FORMAT or envelope.checksum != _checksum(envelope.content, envelope.format_version):
-            raise CheckpointError(f"{path} is damaged: its checksum does not match")
+            raise DamagedCheckpointError(f"{path} is damaged: its checksum does not match")
         if envelope.format_version != FORMAT_VERSION:
             raise InputError(f"{path} has format version {envelope.format_version}; upgrade shardwise to read it")
         return msgspec.json.decode(envelope.content, type=Manifest)
     except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from None
+        raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    """A missing file is damage. Any other failure to read one may pass, and says nothing about its contents."""
+    if isinstance(error, FileNotFoundError):
+        return DamagedCheckpointError(f"{path} is missing")
+    return CheckpointError(f"cannot read {path}: {error.strerror}")
 
 
 def is_foreign(folder: Path) -> bool:

@@ -15,8 +15,8 @@ import torch
 from shardwise import device, disk
 from shardwise.adapters.describe import Description
 from shardwise.checkpoint.stored import StoredFile, StoredPiece
-from shardwise.errors import CheckpointError
-from shardwise.layout import Copy
+from shardwise.errors import CheckpointError, DamagedCheckpointError
+from shardwise.layout import Box, Copy, Directory, Piece, plan
 from shardwise.transport.lanes import Lanes
 from shardwise.transport.packing import Packed, Read
 
@@ -57,7 +57,7 @@ class OpenFile:
         while rest.nbytes:
             count = os.preadv(self._descriptor, [rest], offset)
             if not count:
-                raise CheckpointError(f"{self._path} is truncated: it ends at byte {offset}")
+                raise DamagedCheckpointError(f"{self._path} is truncated: it ends at byte {offset}")
             rest, offset = rest[count:], offset + count
 
     def window(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -68,7 +68,7 @@ class OpenFile:
                 self._descriptor, skipped + count * dtype.itemsize, access=mmap.ACCESS_COPY, offset=offset - skipped
             )
         except ValueError:
-            raise CheckpointError(f"{self._path} is truncated") from None
+            raise DamagedCheckpointError(f"{self._path} is truncated") from None
         return torch.frombuffer(mapping, dtype=dtype, count=count, offset=skipped)
 
 
@@ -91,6 +91,23 @@ def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Des
     for holder, reads in by_file.items():
         with opened(files[holder].path) as file:
             share_out(lanes, reads, partial(_read, files[holder].stored, file))
+
+
+class Source:
+    """Files to read boxes from, one after another."""
+
+    def __init__(self, files: Sequence[StoredFile], lanes: Lanes) -> None:
+        self._files, self._lanes = files, lanes
+        self._directory = Directory.of(file.pieces for file in files)
+
+    def fill(self, target: Description) -> None:
+        read_copies(self._files, plan(self._directory, target.pieces), target, self._lanes)
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        """A box of a floating-point tensor, as a new fp32 tensor on the host."""
+        values = torch.empty(box.size, dtype=torch.float32, device=device.HOST)
+        self.fill(Description([Piece((name,), shape, box, "float32")], [values]))
+        return values
 
 
 def _cut_to_span(read: Read, strides: Sequence[int], most: int) -> list[Read]:

@@ -14,7 +14,7 @@ from shardwise.adapters.shard import State
 from shardwise.checkpoint import background, contents, manifest, rng, values, verify
 from shardwise.checkpoint.peers import Peers
 from shardwise.checkpoint.reading import lanes_for, read_copies
-from shardwise.errors import LayoutError
+from shardwise.errors import LayoutError, refuse_url
 from shardwise.layout import plan
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 
@@ -35,6 +35,7 @@ def restore(
     A damaged file raises `CheckpointError` on every rank, and a missing tensor `LayoutError`, before
     anything changes. The random generators are restored with the optimizer, on the same number of ranks.
     """
+    refuse_url(path, "path")
     folder, budget = Path(path).expanduser(), parse_budget(budget)
     background.settle()
     peers = Peers(group, timeout)

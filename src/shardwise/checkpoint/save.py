@@ -21,7 +21,7 @@ from shardwise.checkpoint.manifest import FileRecord, Manifest
 from shardwise.checkpoint.peers import Peers
 from shardwise.checkpoint.reading import lanes_for
 from shardwise.checkpoint.writing import write_file
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, refuse_url
 from shardwise.layout import Holding
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 
@@ -64,6 +64,7 @@ def save(
         group: the ranks that take part. By default all.
         timeout: how long to wait for another rank.
     """
+    refuse_url(path, "path")
     folder, budget = Path(path).expanduser().resolve(), parse_budget(budget)
     in_background.settle()
     peers = Peers(group, timeout)

@@ -10,11 +10,11 @@ import torch
 import xxhash
 
 from shardwise.checkpoint import safetensors
-from shardwise.checkpoint.manifest import FileRecord, Manifest
+from shardwise.checkpoint.manifest import FileRecord, Manifest, unreadable
 from shardwise.checkpoint.reading import lanes_for, opened, share_out
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.checkpoint.writing import PIECES_KEY
-from shardwise.errors import CheckpointError
+from shardwise.errors import DamagedCheckpointError
 from shardwise.layout import Copy, Piece
 from shardwise.transport.host import host_array
 from shardwise.transport.lanes import Lanes
@@ -33,11 +33,13 @@ def open_files(folder: Path, manifest: Manifest) -> list[StoredFile]:
     """The files' pieces, once every file has its length and an intact header."""
     for record in manifest.files:
         path = folder / record.name
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing")
-        if (size := path.stat().st_size) != record.nbytes:
+        try:
+            size = path.stat().st_size
+        except OSError as error:
+            raise unreadable(path, error) from None
+        if size != record.nbytes:
             damage = "truncated" if size < record.nbytes else "too long"
-            raise CheckpointError(f"{path} is {damage}: it has {size} bytes, not {record.nbytes}")
+            raise DamagedCheckpointError(f"{path} is {damage}: it has {size} bytes, not {record.nbytes}")
     with lanes_for(_HEADER_BUDGET) as lanes:
         check_segments([_segments(folder, record)[0] for record in manifest.files], lanes)
     files = []
@@ -86,4 +88,4 @@ def _check(segment: Segment, buffer: Callable[[], torch.Tensor]) -> None:
             file.read_into(part := room[: stop - offset], offset)
             digest.update(part)
     if digest.hexdigest() != segment.digest:
-        raise CheckpointError(f"{segment.path} is damaged: bytes {segment.start} to {stop} fail their checksum")
+        raise DamagedCheckpointError(f"{segment.path} is damaged: bytes {segment.start} to {stop} fail their checksum")

@@ -1,4 +1,4 @@
-"""Write one rank's pieces as a safetensors file, hashing each part while it is still in cache."""
+"""Write safetensors files: one rank's pieces for a checkpoint, and whole tensors for an export."""
 
 import os
 from collections import Counter
@@ -11,17 +11,19 @@ import msgspec
 import torch
 import xxhash
 
-from shardwise import disk
+from shardwise import device, disk
 from shardwise.adapters.describe import cut
 from shardwise.checkpoint import safetensors
 from shardwise.checkpoint.manifest import FileRecord
 from shardwise.checkpoint.reading import share_out
 from shardwise.layout import Box, Piece
+from shardwise.transport.host import host_array
 from shardwise.transport.lanes import Lanes
 from shardwise.transport.packing import Packed
 
 PIECES_KEY = "shardwise.pieces"
 _SEGMENT_BYTES = 16 << 20
+_MOST_SCRATCH_BYTES = 128 << 20
 
 
 @dataclass
@@ -33,7 +35,7 @@ class _Segment:
 
 
 def write_file(path: Path, pieces: Sequence[Piece], views: Sequence[torch.Tensor], lanes: Lanes) -> FileRecord:
-    """Returns once the file is on the disk."""
+    """Hashes each part while it is still in cache, and returns once the file is on the disk."""
     order = sorted(range(len(pieces)), key=lambda at: -pieces[at].itemsize)  # so that every tensor is aligned
     pieces, views = [pieces[at] for at in order], [views[at] for at in order]
     uses = Counter(piece.name for piece in pieces)
@@ -68,6 +70,28 @@ def write_file(path: Path, pieces: Sequence[Piece], views: Sequence[torch.Tensor
         os.fsync(file.fileno())
     written = [(segment.length, segment.digest) for segment in segments if segment.length]
     return FileRecord(path.name, [(len(header), xxhash.xxh3_64_hexdigest(header)), *written])
+
+
+def write_whole_tensors(
+    path: Path,
+    pieces: Sequence[Piece],
+    metadata: dict[str, str],
+    fill: Callable[[str, Box, torch.Tensor], None],
+    budget: int,
+) -> None:
+    """`fill` is given a tensor's name, the box of a run of its elements, and the memory to put them in."""
+    pieces = sorted(pieces, key=lambda piece: -piece.itemsize)  # so that every tensor is aligned
+    header = safetensors.encode_header(pieces, [piece.name for piece in pieces], metadata)
+    scratch = device.byte_buffer(max(1, min(budget, _MOST_SCRATCH_BYTES) // 8) * 8)
+    with path.open("xb", buffering=0) as file:
+        write_at(file.fileno(), header, 0)
+        offset = len(header)
+        for piece in pieces:
+            for box in piece.box.split(len(scratch) // piece.itemsize) if piece.nbytes else ():
+                used = scratch[: box.numel * piece.itemsize]
+                fill(piece.name, box, used.view(device.dtype_named(piece.dtype)).view(box.size))
+                write_at(file.fileno(), host_array(used), offset)
+                offset += len(used)
 
 
 def write_at(descriptor: int, data: Any, offset: int) -> None:

@@ -6,7 +6,9 @@ from shardwise.run import parsing
 
 
 def add_to(commands: Any) -> None:
-    summary = "test a config on this hardware: sync, log-probabilities, gradients, resume and memory"
+    summary = (
+        "test a config on this hardware: sync, log-probabilities, gradients, resume, memory, and against transformers"
+    )
     parser = commands.add_parser("check", help=summary, description=summary)
     parser.add_argument("settings", nargs="*", help="as for `shardwise train`; the run folder is not touched")
     parser.set_defaults(run=run)
@@ -18,6 +20,6 @@ def run(options: argparse.Namespace) -> None:
 
     verdicts = run_checks(config)
     for number, verdict in enumerate(verdicts, 1):
-        print(f"{'pass' if verdict.passed else 'FAIL'}  {number}. {verdict.claim}: {verdict.shown}")
-    if failed := sum(not verdict.passed for verdict in verdicts):
+        print(f"{verdict.word}  {number}. {verdict.claim}: {verdict.shown}")
+    if failed := sum(verdict.passed is False for verdict in verdicts):
         raise RunError(f"{failed} of the {len(verdicts)} checks failed")

@@ -3,8 +3,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from shardwise.errors import InputError
-from shardwise.run.checkpoints import on_disk
+from shardwise.errors import InputError, refuse_url
+from shardwise.run.checkpoints import CHECKPOINTS, on_disk
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,9 @@ def add_to(commands: Any) -> None:
         "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default: float32"
     )
     parser.add_argument("--budget", default=DEFAULT_BUDGET, help=f"limit on the buffers; default: {DEFAULT_BUDGET}")
-    parser.add_argument("--file-size", default="5GB", help="start a new weights file after this; default: 5GB")
+    parser.add_argument(
+        "--file-size", help="start a new weights file after this; default: the original's files in its dtype, else 5GB"
+    )
     parser.add_argument(
         "--model", help="hub name or folder to take tokenizer, configs and base weights from; default: the run's"
     )
@@ -28,36 +30,19 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from shardwise.run.folder import CHECKPOINTS, MODEL
-
-    budget, file_bytes = parse_budget(options.budget), parse_budget(options.file_size)
+    for name, given in (("RUN_OR_CHECKPOINT", options.source), ("OUT", options.out), ("--model", options.model or "")):
+        refuse_url(given, name)
+    budget = parse_budget(options.budget)
+    file_bytes = parse_budget(options.file_size) if options.file_size else None
     checkpoint = options.source.expanduser().absolute()
     if (checkpoint / "config.yaml").exists():
         if not (saved := on_disk(checkpoint / CHECKPOINTS)):
             raise InputError(f"the run {checkpoint} has no checkpoint yet")
         checkpoint = saved[max(saved)]
 
-    from shardwise.checkpoint.adapter import facts_of
-    from shardwise.checkpoint.export import export
-    from shardwise.model import files
+    from shardwise.run.export import ExportOptions, export
 
-    in_run = checkpoint.parent.name == CHECKPOINTS and (checkpoint.parent.parent / MODEL).is_dir()
-    model = files.locate(options.model) if options.model else checkpoint.parent.parent / MODEL if in_run else None
-    base = None
-    if options.merge:
-        if not (lora := facts_of(checkpoint)):
-            raise InputError(f"--merge is for a LoRA run, and {checkpoint} holds a whole model")
-        model = base = files.locate(options.model or lora.base)
-    export(
-        checkpoint,
-        options.out.expanduser(),
-        files.companions(model) if model else [],
-        options.dtype,
-        budget,
-        file_bytes,
-        base,
-    )
-    if model is None:
-        log.warning("the export has no tokenizer, as the checkpoint is not in a run folder; name one with --model")
+    chosen = ExportOptions(options.dtype, budget, file_bytes, options.model, options.merge)
+    export(checkpoint, options.out.expanduser(), chosen)
     log.info("exported %s", checkpoint)
     print(options.out)

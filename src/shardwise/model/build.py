@@ -5,18 +5,58 @@ import torch
 import transformers
 from torch import nn
 
+from shardwise.adapters.huggingface import kept_in_fp32
+from shardwise.adapters.module import stored_tensors
+from shardwise.checkpoint import conversions, safetensors, ties
 from shardwise.model.files import has_vision, read_config
+from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 
 
 def on_meta(folder: str | Path, dtype: torch.dtype, config: Any = None) -> Any:
-    """The model with no memory yet. It stays in eval mode: dropout would make the trainer another policy."""
-    config = config or read_config(Path(folder))
-    kind = transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
+    """The model with no memory yet, and with the dtypes and ties that `from_pretrained` would give it.
+
+    With a `config` the folder is not read. The model stays in eval mode: dropout would make the trainer another policy.
+    """
+    model = _from_config(config or read_config(Path(folder)), dtype)
+    if config is None:
+        _untie(model, Path(folder))
+    return model
+
+
+def fp32_parameters(folder: str | Path, dtype: torch.dtype) -> set[str]:
+    """The names of the parameters that stay in fp32 when the model computes in the narrower `dtype`."""
+    if dtype == torch.float32:
+        return set()
+    parameters = _from_config(read_config(Path(folder)), dtype).named_parameters(remove_duplicate=False)
+    return {name for name, parameter in parameters if parameter.dtype == torch.float32}
+
+
+def has_own_head(folder: str | Path) -> bool:
+    """Whether the config ties the head to the embedding, while the files hold another matrix for it."""
+    return bool(_untie(_from_config(read_config(Path(folder)), torch.float32), Path(folder)))
+
+
+def auto_class(config: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
+
+
+def _from_config(config: Any, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
-        model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
-    for parameter in model.parameters():  # some models fix a parameter's dtype, which FSDP2 would not respect
-        parameter.data = parameter.data.to(dtype)
+        model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    kept = kept_in_fp32(model, dtype)
+    for name, tensor in stored_tensors(model).items():
+        if name in kept or tensor.dtype == torch.float32:  # the class may also have made it so by itself
+            tensor.data = tensor.data.float()
+        elif isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
     return model.eval()
+
+
+def _untie(model: Any, folder: Path) -> list[str]:
+    if not (model.all_tied_weights_keys and safetensors.has_weights(folder)):
+        return []
+    files = conversions.in_model_terms(safetensors.open_weights(folder), model)
+    return ties.untie_what_differs(model, files, parse_budget(DEFAULT_BUDGET))
 
 
 def language_model(model: Any) -> Any:

@@ -1,13 +1,14 @@
 """Find a model's files, and read what a run needs from them without touching the weights."""
 
-import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise.errors import InputError
+from shardwise.model import hub
+from shardwise.model.contents import COMPANIONS as COMPANIONS
 
-COMPANIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+ADAPTER_CONFIG = "adapter_config.json"
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class ModelFacts(NamedTuple):
@@ -19,34 +20,17 @@ class ModelFacts(NamedTuple):
     vision: bool
 
 
-def locate(path: str, patterns: Sequence[str] = (*COMPANIONS, "model*.safetensors")) -> Path:
+def locate(path: str, revision: Any = None, *, weights: bool = True) -> Path:
     """The model's folder, after downloading it if `path` is a hub name."""
-    if Path(path).is_dir():
-        folder = Path(path)
-    else:
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = Path(snapshot_download(path, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-        except Exception as error:  # the hub's errors have no common root
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(f"model.path: {path} is not a folder, nor can it be downloaded: {cause}") from None
+    if revision is COMPANIONS:
+        revision, weights = None, False
+    if revision and Path(path).is_dir():
+        raise InputError(f"model.revision is for a model on the hub, and {path} is a folder")
+    folder = Path(path) if Path(path).is_dir() else hub.download(path, revision, weights=weights)
     if not (folder / "config.json").is_file():
-        raise InputError(f"model.path: {folder} has no config.json")
+        hint = ": it holds only an adapter, so merge that into its base" if (folder / ADAPTER_CONFIG).exists() else ""
+        raise InputError(f"model.path: {folder} has no config.json{hint}")
     return folder
-
-
-def companions(folder: Path) -> list[Path]:
-    """Config, tokenizer, chat template and generation config: all that makes the weights this model."""
-    found = {path for pattern in COMPANIONS for path in folder.glob(pattern)}
-    return sorted(path for path in found if not path.name.endswith(".index.json"))
-
-
-def copy_companions(folder: Path, into: Path) -> None:
-    shutil.rmtree(into, ignore_errors=True)  # another model's template must not stay behind
-    into.mkdir()
-    for path in companions(folder):
-        shutil.copyfile(path, into / path.name)
 
 
 def read_config(folder: Path) -> Any:
@@ -75,16 +59,16 @@ def read_facts(folder: Path, context: int | None = None) -> ModelFacts:
     config = read_config(folder)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        has_generation = (folder / "generation_config.json").exists()
-        generation = transformers.GenerationConfig.from_pretrained(folder) if has_generation else None
+        generation = read_generation_config(folder)
     except Exception as error:
         raise InputError(f"model.path: cannot read the tokenizer or generation config in {folder}: {error}") from None
-    if getattr(config, "quantization_config", None):
+    text = config.get_text_config()
+    if any(getattr(each, "quantization_config", None) for each in (config, text)):
         raise InputError(f"model.path: {folder} is quantised; train from the model's bf16 release")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"model.path: {folder} has no tokenizer files")
-    text = config.get_text_config()
-    named = [getattr(source, "eos_token_id", None) for source in (generation or text, tokenizer)]
+    sources = [generation, tokenizer] if (folder / _GENERATION_CONFIG).exists() else [generation, text, tokenizer]
+    named = [getattr(source, "eos_token_id", None) for source in sources]
     eos_ids = {each for ids in named if ids is not None for each in (ids if isinstance(ids, list) else [ids])}
     vocabulary = min(max(tokenizer.get_vocab().values()) + 1, text.vocab_size)
     placeholders = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")}
@@ -93,6 +77,15 @@ def read_facts(folder: Path, context: int | None = None) -> ModelFacts:
         raise InputError("model.context: this model's positions depend on its own max_position_embeddings")
     context = context or getattr(text, "max_position_embeddings", None)
     return ModelFacts(tokenizer, tuple(sorted(eos_ids)), vocabulary, context, banned, has_vision(config))
+
+
+def read_generation_config(folder: Path) -> Any:
+    """From its own file, or else from config.json, as `from_pretrained` does."""
+    import transformers
+
+    if (folder / _GENERATION_CONFIG).exists():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    return transformers.GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
 
 
 def _names() -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardwise import extras
 from shardwise.adapters.describe import describe
-from shardwise.adapters.huggingface import FileNames
+from shardwise.adapters.huggingface import FileNames, unadapted
 from shardwise.checkpoint.adapter import AdapterFacts
 from shardwise.checkpoint.load import load
 from shardwise.errors import InputError
@@ -94,7 +94,7 @@ def load_base(model: Any, folder: str, budget: int) -> None:
         model,
         folder,
         budget=budget,
-        rename=lambda name: None if ".lora_" in name else name.replace(".base_layer.", "."),
+        rename=lambda name: None if ".lora_" in name else unadapted(name),
     )
 
 

@@ -14,6 +14,10 @@ class ModelSettings(Section, frozen=True):
     ] = None
     packing: Annotated[bool, doc("pack sequences and share their prompts, if the model allows it")] = True
     image_options: Annotated[dict[str, Any], doc("settings for the image processor, such as `max_pixels`")] = {}  # noqa: RUF012
+    revision: Annotated[
+        Text | None,
+        doc("branch, tag or commit of a model on the hub; a resume takes the commit that the run began with"),
+    ] = None
 
 
 class LoraSettings(Section, frozen=True):

@@ -1,18 +1,28 @@
 """A run's checkpoints: which there are, when the next is due, and which to keep."""
 
+import os
 import re
 import shutil
 import time
 from pathlib import Path
 
+from shardwise.errors import CheckpointError
 from shardwise.run.config import CheckpointSettings
 
+CHECKPOINTS = "checkpoints"  # in the run folder
+PROVENANCE = "provenance"  # in a checkpoint's `extra`
 _NAME = re.compile(r"step-(\d+)")
 
 
 def on_disk(folder: Path) -> dict[int, Path]:
     """By step, oldest first. A folder gets such a name only once it is whole."""
-    found = {int(match[1]): path for path in folder.glob("step-*") if (match := _NAME.fullmatch(path.name))}
+    try:
+        names = os.listdir(folder)  # noqa: PTH208  (`glob` takes an error for an empty folder, and the run would restart)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise CheckpointError(f"cannot read {folder}: {error.strerror}") from None
+    found = {int(match[1]): folder / name for name in names if (match := _NAME.fullmatch(name))}
     return dict(sorted(found.items()))
 
 

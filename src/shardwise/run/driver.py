@@ -2,29 +2,34 @@
 
 import itertools
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from shardwise import plugins
-from shardwise.checkpoint.safetensors import open_weights
+from shardwise.checkpoint import original
+from shardwise.checkpoint.original import Original
 from shardwise.errors import RunError
-from shardwise.model.files import copy_companions
+from shardwise.model.contents import copy_assets
 from shardwise.rl.advantages import ESTIMATORS, Estimator
 from shardwise.rl.settings import LOSSES
-from shardwise.run import fingerprints, loop
-from shardwise.run.checkpoints import Checkpoints, on_disk
+from shardwise.run import loop, origin
+from shardwise.run.checkpoints import CHECKPOINTS, Checkpoints
 from shardwise.run.config import Config
-from shardwise.run.folder import CHECKPOINTS, METRICS, MODEL, RunFolder
+from shardwise.run.folder import KEPT_ORIGINAL, METRICS, MODEL, RunFolder, naming_failures, refuse_foreign
 from shardwise.run.inputs import Inputs
 from shardwise.run.journal import Journal
 from shardwise.run.launch.backends import open_backend
 from shardwise.run.launch.workers import WorkerLostError, Workers
+from shardwise.run.origin import Provenance
 from shardwise.run.phases import Run
 from shardwise.run.preemption import PreemptedError, Preemption
+from shardwise.run.preflight import examine_model
 from shardwise.run.roles.scorer import Scorer
 from shardwise.run.team import Team
+from shardwise.sizes import parse_budget
 
 _RENDERED_AT_ONCE = 256
 
@@ -32,6 +37,9 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
+    refuse_foreign(Path(config.run.dir))
+    if examine_model(inputs) and origin.is_resuming(config):
+        origin.of_start(inputs)
     _load_algorithm(config)
     Scorer(config).close()
     for start in range(0, len(inputs.train), _RENDERED_AT_ONCE):
@@ -45,14 +53,15 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
 
 def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, Any]:
     """Train, and return a summary."""
-    open_weights(inputs.model_folder)
+    found = examine_model(inputs)
+    assert found
     estimator = _load_algorithm(config)
     with ExitStack() as stack:
         scorer = stack.enter_context(closing(Scorer(config)))
         backend = stack.enter_context(open_backend(config))
         folder = RunFolder(Path(config.run.dir))
         stack.callback(folder.lock.release)
-        _begin(folder, config, inputs)
+        provenance = _begin(folder, inputs, found)
         journal = stack.enter_context(Journal(folder, config, inputs.steps).open())
         for restarts in itertools.count():
             workers = Workers(backend.launcher, config.launch.timeout, config.launch.silence, preemption.check)
@@ -60,7 +69,7 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, A
                 with closing(workers), closing(Team(config, inputs, workers, backend, scorer, journal.timed)) as team:
                     journal.take_peak = workers.take_peak
                     checkpoints = Checkpoints(folder.path / CHECKPOINTS, config.checkpoint, inputs.steps)
-                    return _train(Run(config, inputs, estimator, journal, checkpoints, preemption, team))
+                    return _train(Run(config, inputs, estimator, journal, checkpoints, preemption, team, provenance))
             except WorkerLostError as error:
                 if restarts == config.launch.restarts:
                     raise RunError(f"{error}\nlaunch.restarts allows no more restarts") from None
@@ -79,11 +88,16 @@ def _load_algorithm(config: Config) -> Estimator:
     return ESTIMATORS.get(config.algorithm.advantage) or plugins.load("algorithm.advantage", config.algorithm.advantage)
 
 
-def _begin(folder: RunFolder, config: Config, inputs: Inputs) -> None:
-    resuming = bool(on_disk(folder.path / CHECKPOINTS))
-    folder.record_origin(config, fingerprints.of_inputs(inputs), resuming=resuming)
-    if not resuming or not (folder.path / MODEL).exists():
-        copy_companions(inputs.model_folder, folder.path / MODEL)
+def _begin(folder: RunFolder, inputs: Inputs, found: Original) -> Provenance:
+    """Record what the run is made from, and keep what an export will need of the model's folder."""
+    record = origin.of_start(inputs)
+    folder.record_origin(record)
+    if not (origin.is_resuming(inputs.config) and (folder.path / KEPT_ORIGINAL).exists()):
+        shutil.rmtree(folder.path / MODEL, ignore_errors=True)  # another model's template must not stay behind
+        with naming_failures("write", folder.path / MODEL):
+            copy_assets(inputs.model_folder, folder.path / MODEL)
+            original.keep(found, folder.path / KEPT_ORIGINAL, parse_budget(inputs.config.sync.budget))
+    return record.provenance()
 
 
 def _train(run: Run) -> dict[str, Any]:

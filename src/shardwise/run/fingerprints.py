@@ -1,28 +1,54 @@
-"""Notice when a run's model or data are not the ones that it began with."""
+"""Notice when a run's model, data or functions are not the ones that it began with."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
 
-from shardwise.model.files import companions
+from shardwise.checkpoint.safetensors import weight_files
+from shardwise.errors import RunError
+from shardwise.model.contents import EXTRA_TEMPLATES, companions
+from shardwise.run.config import Config
 
 if TYPE_CHECKING:  # the command line imports this module, and must stay quick
     from shardwise.run.inputs import Inputs
 
-_VALIDATION = "the file data.val"
+_VALIDATION, _OF_THE_MODEL = "the file data.val", "the model's "
 _BLOCK = 1 << 20
 _MOST_WEIGHT_BLOCKS = 1024
 
 
 def of_inputs(inputs: "Inputs") -> dict[str, str]:
-    """Weights beyond 1 GiB a file are sampled evenly: any training changes nearly all their blocks."""
-    folder, lora = inputs.model_folder, inputs.config.lora
-    weights = {f"the model's {path.name}": _hash(path, _MOST_WEIGHT_BLOCKS) for path in folder.glob("*.safetensors")}
-    others = {f"the model's {path.name}": _hash(path) for path in companions(folder)}
+    lora = inputs.config.lora
     data = {f"the file {key}": "+".join(map(_hash, files)) for key, files in inputs.data_files.items() if files}
     adapters = {"the lora settings": f"{lora.rank} {lora.alpha} {sorted(lora.targets)}"} if lora.rank else {}
-    return data | weights | others | adapters
+    return data | of_model(inputs.model_folder) | adapters
+
+
+def of_model(folder: Path) -> dict[str, str]:
+    """Of the files at the top of its folder."""
+    return _of_model_files(folder, [*folder.glob("*.safetensors"), *companions(folder)])
+
+
+def of_nested_files(folder: Path) -> dict[str, str]:
+    """Of the model's files in subfolders."""
+    nested = [path for path in weight_files(folder) if path.parent != folder and path.exists()]
+    return _of_model_files(folder, [*nested, *folder.glob(EXTRA_TEMPLATES)])
+
+
+def only_the_models(fingerprints: dict[str, str]) -> dict[str, str]:
+    return {name: each for name, each in fingerprints.items() if name.startswith(_OF_THE_MODEL)}
+
+
+def of_watched_files(config: Config) -> dict[str, str]:
+    """By config key: the files of the user's own functions and template. What those import is not followed."""
+    algorithm = config.algorithm
+    functions = {"reward": config.reward, "algorithm.advantage": algorithm.advantage, "algorithm.loss": algorithm.loss}
+    files = {key: Path(value.rpartition(":")[0]) for key, value in functions.items()}
+    if config.data.template not in ("model", "raw"):
+        files["data.template"] = Path(config.data.template)
+    return {key: _hash(path) for key, path in files.items() if path.is_file()}
 
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -31,11 +57,23 @@ def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return sorted(name for name in names if before.get(name) != now.get(name))
 
 
+def _of_model_files(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """Weights beyond 1 GiB a file are sampled evenly: any training changes nearly all their blocks."""
+    found = {}
+    for path in paths:
+        most_blocks = _MOST_WEIGHT_BLOCKS if path.suffix == ".safetensors" else None
+        found[f"{_OF_THE_MODEL}{path.relative_to(folder)}"] = _hash(path, most_blocks)
+    return found
+
+
 def _hash(path: Path, most_blocks: int | None = None) -> str:
-    size = path.stat().st_size
-    digest = xxhash.xxh3_64(str(size).encode())
-    with path.open("rb") as file:
-        for offset in range(0, size, max(_BLOCK, size // most_blocks) if most_blocks else _BLOCK):
-            file.seek(offset)
-            digest.update(file.read(_BLOCK))
+    try:
+        size = path.stat().st_size
+        digest = xxhash.xxh3_64(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_BLOCK, size // most_blocks) if most_blocks else _BLOCK):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK))
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from None
     return digest.hexdigest()

@@ -5,67 +5,54 @@ import json
 import logging
 import math
 import os
-from importlib.metadata import version
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from shardwise.errors import InputError, listed
-from shardwise.run import schema
-from shardwise.run.config import Config
-from shardwise.run.fingerprints import differences
+from shardwise.errors import InputError, RunError, listed
+from shardwise.run import origin, schema
+from shardwise.run.checkpoints import CHECKPOINTS as CHECKPOINTS
 from shardwise.run.lock import FolderLock
 
-FORMAT_VERSION = 1
-METRICS, VALIDATION, MODEL, CHECKPOINTS = "metrics.jsonl", "validation.jsonl", "model", "checkpoints"
+METRICS, VALIDATION, MODEL = "metrics.jsonl", "validation.jsonl", "model"
 HIGHLIGHTS = "samples/highlights.jsonl"
-_ORIGIN, _CONFIG = "origin.json", "config.yaml"
+KEPT_ORIGINAL = f"{MODEL}/.weights"
+_CONFIG = "config.yaml"
 
 Line = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
 
-class Origin(msgspec.Struct):
-    format_version: int
-    fingerprints: dict[str, str]
-    config: dict[str, Any]
-    packages: dict[str, str]
+def refuse_foreign(path: Path) -> None:
+    """Raise if a run would overwrite files in a folder that is not a run's."""
+    ours = (_CONFIG, METRICS, VALIDATION, MODEL, "samples", "report.html")
+    if not (path / origin.NAME).exists() and (taken := [name for name in ours if (path / name).exists()]):
+        raise InputError(f"run.dir: {path} is not a run folder, and a run would overwrite its {listed(taken)}")
+
+
+@contextlib.contextmanager
+def naming_failures(action: str, path: Path) -> Iterator[None]:
+    """A full disk shows when a file is flushed or closed, in an error that does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot {action} {path}: {error.strerror}") from None
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        ours = (_CONFIG, METRICS, VALIDATION, MODEL, "samples", "report.html")
-        if not (path / _ORIGIN).exists() and (taken := [name for name in ours if (path / name).exists()]):
-            raise InputError(f"run.dir: {path} is not a run folder, and a run would overwrite its {listed(taken)}")
+        refuse_foreign(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             self.lock = FolderLock(path)
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {path}: {error.strerror}") from None
 
-    def record_origin(self, config: Config, fingerprints: dict[str, str], *, resuming: bool) -> None:
-        """A resume may change the settings, and is told which it did; it may not change the model or the data."""
-        settings = json.loads(json.dumps(schema.flatten(config)))
-        if resuming and (self.path / _ORIGIN).exists():
-            before = self._read_origin()
-            if changed := differences(before.fingerprints, fingerprints):
-                raise InputError(
-                    f"{self.path} cannot be resumed, because these have changed since it began: {listed(changed)}. "
-                    "Put them back, or choose another run.dir"
-                )
-            if changes := [
-                f"{k} from {old!r} to {settings.get(k)!r}" for k, old in before.config.items() if old != settings.get(k)
-            ]:
-                log.info("this resume changes %s", listed(changes, 20))
-            fingerprints = before.fingerprints | fingerprints
-        packages = {name: version(name) for name in ("shardwise", "torch", "transformers")}
-        self.write(
-            _ORIGIN, json.dumps(msgspec.to_builtins(Origin(FORMAT_VERSION, fingerprints, settings, packages)), indent=1)
-        )
-        self.write(_CONFIG, schema.as_yaml(settings))
+    def record_origin(self, record: origin.Origin) -> None:
+        self.write(origin.NAME, record.to_json())
+        self.write(_CONFIG, schema.as_yaml(record.config))
 
     def rewind(self, step: int) -> None:
         """Forget what came after the checkpoint that the run goes on from; with none, everything."""
@@ -80,7 +67,9 @@ class RunFolder:
 
     def lines(self, name: str) -> list[Line]:
         """A last line that a kill cut short is left out."""
-        text = (self.path / name).read_text() if (self.path / name).exists() else ""
+        text = ""
+        with naming_failures("read", self.path / name), contextlib.suppress(FileNotFoundError):
+            text = (self.path / name).read_text()
         lines = []
         for number, line in enumerate(text.split("\n")[:-1], 1):
             try:
@@ -91,7 +80,7 @@ class RunFolder:
 
     def append(self, name: str, line: Line) -> None:
         self.lock.check()
-        with (self.path / name).open("a") as file:
+        with naming_failures("write", self.path / name), (self.path / name).open("a") as file:
             file.write(_encode(line))
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of the metrics
@@ -103,26 +92,17 @@ class RunFolder:
         """All or nothing."""
         self.lock.check()
         path = self.path / name
-        path.parent.mkdir(exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")
-        try:
-            with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                partial.unlink()
-
-    def _read_origin(self) -> Origin:
-        try:
-            origin = msgspec.json.decode((self.path / _ORIGIN).read_bytes(), type=Origin)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{self.path / _ORIGIN} is damaged: {error}") from None
-        if origin.format_version > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a later shardwise; upgrade to resume it")
-        return origin
+        with naming_failures("write", path):
+            path.parent.mkdir(exist_ok=True)
+            try:
+                with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                    file.write(text)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
 
 
 def _encode(line: Line) -> str:

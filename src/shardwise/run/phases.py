@@ -11,10 +11,11 @@ from shardwise.data.rollout import Sample
 from shardwise.errors import CheckpointError, RunError
 from shardwise.rl.advantages import Estimator
 from shardwise.run import experience
-from shardwise.run.checkpoints import Checkpoints, on_disk
+from shardwise.run.checkpoints import PROVENANCE, Checkpoints, on_disk
 from shardwise.run.config import Config
 from shardwise.run.inputs import Inputs
 from shardwise.run.journal import Journal
+from shardwise.run.origin import Provenance
 from shardwise.run.preemption import Preemption
 from shardwise.run.sampler import Batch, Progress
 from shardwise.run.team import Team
@@ -33,6 +34,7 @@ class Run:
     checkpoints: Checkpoints
     preemption: Preemption
     team: Team
+    provenance: Provenance
 
     finished: int = 0  # the step that the trainer's state belongs to
     saved: int = 0
@@ -152,6 +154,8 @@ class Run:
             if self.saved < self.finished:
                 self.team.refit.to_training()
                 extra = {"step": self.finished, **msgspec.structs.asdict(self.progress)}
+                provenance = msgspec.structs.replace(self.provenance, compute_dtype=trainer.compute_dtype())
+                extra[PROVENANCE] = msgspec.to_builtins(provenance)
                 trainer.save(self.checkpoints.path(self.finished), extra, background=background)
                 self.saved = self.finished
                 self.checkpoints.note_saved()

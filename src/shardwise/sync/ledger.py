@@ -96,7 +96,9 @@ class Ledger:
                 self._left.add(rank.number)
                 self._forget(rank, self._versions_of(rank))
                 # Every lease covers every rank, also one on a version that this rank was taking back.
-                self._revoke([reader for reader in self._readers if reader.pinned], f"publisher rank {rank.number} left")
+                self._revoke(
+                    [reader for reader in self._readers if reader.pinned], f"publisher rank {rank.number} left"
+                )
 
     def wait_for_ranks_to_leave(self, seconds: float) -> bool:
         with self._changed:

@@ -13,16 +13,19 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise import device
 from shardwise.adapters.huggingface import compute_buffers
-from shardwise.adapters.module import plain_names, reshard
+from shardwise.adapters.module import Slot, plain_names, reshard, slots_of
 from shardwise.checkpoint.load import load
 from shardwise.errors import listed
-from shardwise.model.build import on_meta
+from shardwise.model.build import fp32_parameters, on_meta
+from shardwise.model.files import has_vision
 from shardwise.model.lora import Adapters, load_base
 from shardwise.model.vision import Vision
 from shardwise.trainer import sharding, splitting
 from shardwise.trainer.forward import Forward
 from shardwise.trainer.messages import TrainerSetup
+from shardwise.trainer.precision import ExactParameters
 from shardwise.trainer.settings import Tier
+from shardwise.trainer.towers import Towers
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +43,17 @@ class Policy:
         folder, offload = setup.model.path, setup.trainer.offload
 
         self.model = on_meta(folder, self.compute_dtype if setup.lora.rank else torch.float32)
+        self._in_fp32 = fp32_parameters(folder, self.compute_dtype)
+        self._exact: list[ExactParameters] = []
+        fp32_slots = self._fp32_slots(self.model)  # before the adapters change the names
         self.adapters = Adapters(self.model, setup.lora, torch.float32) if setup.lora.rank else None
         self._splits = splitting.choose(self.model, setup.trainer.tp)
         if whole := sorted({path.rpartition(".")[2] for path in self._splits.whole}):
             log.warning("trainer.tp cannot split each layer's %s, so every rank computes all of it", listed(whole))
         if setup.trainer.gradient_checkpointing:
             sharding.checkpoint_activations(self.model)
-        self._lay_out(self.model, offload.params)
+        self._lay_out(self.model, offload.params, fp32_slots)
+        self._towers = Towers(self.model, self._device) if has_vision(self.model.config) else None
         self.trained: nn.Module = self.adapters or self.model
         named = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.parameters: list[Any] = list(named.values())
@@ -59,7 +66,7 @@ class Policy:
             load_base(self.model, folder, setup.budget)
         elif setup.algorithm.kl_coef:
             self.reference = on_meta(folder, self.compute_dtype).requires_grad_(False)
-            self._lay_out(self.reference, offload.reference)
+            self._lay_out(self.reference, offload.reference, self._fp32_slots(self.reference))
             load(self.reference, folder, budget=setup.budget)
 
     def load(self) -> None:
@@ -79,11 +86,12 @@ class Policy:
         if self.reference:
             packing = self.forward.obstacle is None
             self._reference_forward = Forward(self.reference, self._device, self.compute_dtype, vision, packing=packing)
+        self._release_exact()
 
     def staged_dtypes(self) -> dict[str, torch.dtype]:
         """For each trained parameter, the dtype in which the model computes with it, and so publishes it."""
         names = plain_names(dict(self.trained.named_parameters())).values()
-        return dict.fromkeys(names, self.compute_dtype)
+        return {name: torch.float32 if name in self._in_fp32 else self.compute_dtype for name in names}
 
     @contextmanager
     def frozen(self, *, reference: bool) -> Iterator[Forward]:
@@ -91,16 +99,27 @@ class Policy:
         with torch.no_grad(), self.adapters.switched_off() if reference and self.adapters else nullcontext():
             yield self._reference_forward if reference else self.forward
         reshard(self.reference if reference and self.reference else self.model)
+        self._release_exact()
 
     @torch.no_grad()
     def gradients(self) -> list[Tensor]:
-        """This rank's shards of the finished gradient. Once for each update, as it completes the per-head sums."""
+        """This rank's shards of the finished gradient. Once for each update, as it completes the per-head sums.
+
+        A parameter that the samples never reached has zeros here, but no `grad`, so the optimizer leaves it alone.
+        """
+        self._release_exact()
+        unreached = self._towers.take_unreached() if self._towers else []
+        if any(parameter.grad is not None for parameter in self.parameters):  # or there was no backward pass at all
+            unreached += [parameter for parameter in self.parameters if parameter.grad is None]
         for parameter in self.parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         for parameter in self._per_head:
             dist.all_reduce(parameter.grad._local_tensor, group=self._mesh.get_group("tp"))
-        return [parameter.grad._local_tensor for parameter in self.parameters]
+        shards = [parameter.grad._local_tensor for parameter in self.parameters]
+        for parameter in unreached:
+            parameter.grad = None
+        return shards
 
     def totals(self, parts: list[Tensor]) -> Tensor:
         """From this rank's part of a sum over each parameter, the whole sums, with every element counted once."""
@@ -108,7 +127,15 @@ class Policy:
         dist.all_reduce(totals)
         return totals
 
-    def _lay_out(self, model: Any, tier: Tier) -> None:
+    def _fp32_slots(self, model: Any) -> list[Slot]:
+        return [slot for name, slot in slots_of(model).items() if name in self._in_fp32]
+
+    def _release_exact(self) -> None:
+        for each in self._exact:
+            each.release()
+
+    def _lay_out(self, model: Any, tier: Tier, fp32_slots: list[Slot]) -> None:
         splitting.split(model, self._splits, self._mesh["tp"])
         mesh = self._mesh["replica", "shard"] if self._setup.trainer.replicas > 1 else self._mesh["shard"]
         sharding.shard(model, mesh, self.compute_dtype, tier, Path(self._setup.offload_folder))
+        self._exact.append(ExactParameters(model, fp32_slots, self._device))

@@ -28,7 +28,6 @@ def shard(model: Any, mesh: DeviceMesh, compute: torch.dtype, tier: Tier, folder
     for block in blocks(model):
         fully_shard(block, **options)
     fully_shard(model, **options)  # the root has the embedding and the head, so a tie stays in one group
-    model.set_reduce_scatter_unused_params(True)  # a vision tower is in the root, and only some ranks may have images
     for module in model.modules():
         # The loss has the global denominator already. One rank would divide by 1, in a pass of its own.
         if isinstance(module, FSDPModule) and mesh.size() > 1:

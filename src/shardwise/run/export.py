@@ -1,0 +1,186 @@
+"""Export a checkpoint as the folder that its model came in, with what the run changed."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from shardwise.checkpoint import original, safetensors
+from shardwise.checkpoint.export import DEFAULT_FILE_BYTES, Saved, Weights, new_folder, weights_of
+from shardwise.checkpoint.original import Original
+from shardwise.errors import InputError, listed
+from shardwise.model import files, hub, rewriting
+from shardwise.model.build import on_meta
+from shardwise.model.contents import copy_assets
+from shardwise.run import fingerprints, origin
+from shardwise.run.checkpoints import CHECKPOINTS, PROVENANCE
+from shardwise.run.folder import KEPT_ORIGINAL, MODEL
+from shardwise.run.origin import Provenance
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    dtype: str
+    budget: int
+    file_bytes: int | None = None  # by default the original's own files, if the dtype is the same
+    model: str | None = None  # hub name or folder, in place of the run's
+    merge: bool = False
+
+
+def export(checkpoint: Path, out: Path, options: ExportOptions) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
+    _Export(Saved(checkpoint), options).write(out)
+
+
+class _Export:
+    def __init__(self, saved: Saved, options: ExportOptions) -> None:
+        if options.merge and not saved.lora:
+            raise InputError(f"--merge is for a LoRA run, and {saved.folder} holds a whole model")
+        self._saved, self._options = saved, options
+        self._adapter = None if options.merge else saved.lora  # if that alone is exported
+        run = saved.folder.parent.parent
+        self._run = run if saved.folder.parent.name == CHECKPOINTS and (run / MODEL).is_dir() else None
+        self._provenance = self._read_provenance()
+        self._named = files.locate(options.model, weights=not self._adapter) if options.model else None
+
+    def write(self, out: Path) -> None:
+        options = self._options
+        base = self._base_to_merge() if options.merge else None
+        followed = self._original(base)
+        assets = base or self._named or (self._run / MODEL if self._run else None)
+        same_dtype = followed.form.dtype == options.dtype
+        own_files = bool(followed.files) and same_dtype and options.file_bytes is None
+        with (
+            new_folder(out) as folder,
+            weights_of(self._saved, followed, options.dtype, options.budget, merge=options.merge) as weights,
+        ):
+            self._write_assets(folder, assets)
+            rewriting.set_dtype(folder, options.dtype, as_original=bool(followed.files) and same_dtype)
+            if own_files or self._adapter:
+                weights.write(folder)
+            else:
+                weights.write_regrouped(folder, options.file_bytes or DEFAULT_FILE_BYTES)
+                rewriting.use_usual_weight_files(folder)
+            self._write_run_changes(folder)
+            self._report_rounding(weights, base, followed)
+        if assets is None:
+            log.warning("the export has no tokenizer, as the checkpoint is not in a run folder; name one with --model")
+
+    def _read_provenance(self) -> Provenance | None:
+        """A checkpoint of the first release leaves it to its run folder, and one of `shardwise.save` has none."""
+        if PROVENANCE in self._saved.extra:
+            return msgspec.convert(self._saved.extra[PROVENANCE], Provenance)
+        recorded = origin.read(self._run) if self._run else None
+        return recorded.provenance() if recorded else None
+
+    def _changes_in(self, folder: Path) -> list[str]:
+        """The files by which a model's folder differs from the one that the run began with."""
+        assert self._provenance
+        now = fingerprints.of_model(folder)
+        if self._provenance.covers_subfolders:
+            now |= fingerprints.of_nested_files(folder)
+        return fingerprints.differences(self._provenance.fingerprints, now)
+
+    def _base_to_merge(self) -> Path:
+        assert self._saved.lora
+        recorded, provenance = self._saved.lora.base, self._provenance
+        base = self._named or files.locate(recorded, provenance.commit if provenance else None)
+        if not provenance:
+            log.warning("%s does not record its base's files, so %s is taken on trust", self._saved.folder, base)
+        elif changed := self._changes_in(base):
+            if self._named is None or self._named.resolve() == Path(recorded).resolve():
+                raise InputError(
+                    f"the adapters cannot be merged into {base}, because these have changed since the run began: "
+                    f"{listed(changed)}. Put them back, or name a copy of the original with --model"
+                )
+            log.warning(
+                "%s is not the model that the adapters were trained on: these differ: %s", base, listed(changed)
+            )
+        return base
+
+    def _unchanged_base(self) -> Path | None:
+        """The folder that the run began with, if that is still to be had without a download."""
+        if not self._provenance:
+            return None
+        path = self._provenance.model
+        own = Path(path) if Path(path).is_dir() else hub.cached(path, self._provenance.commit)
+        return next((each for each in (own, self._named) if each and not self._changes_in(each)), None)
+
+    def _original(self, base: Path | None) -> Original:
+        """The files whose form the export takes."""
+        if self._adapter:
+            return self._saved.own_form()
+        if base:
+            return _original_in(base)
+        found: Original | None
+        if self._run and (self._run / KEPT_ORIGINAL).is_dir():
+            found = original.read_kept(self._run / KEPT_ORIGINAL)
+        else:
+            folder = self._unchanged_base() or self._named
+            found = _original_in(folder) if folder and safetensors.has_weights(folder) else None
+        if found and found.form.fits(self._saved.weights):
+            return found
+        log.warning(
+            "the model's original weight files were not found, so any tensors that they had beyond the trained ones "
+            "are missing from the export; name the original with --model"
+        )
+        return self._saved.own_form()
+
+    def _write_assets(self, folder: Path, assets: Path | None) -> None:
+        if assets:
+            copy_assets(assets, folder)
+        else:
+            for name in ("config", "generation_config"):
+                if self._saved.facts.get(name):
+                    rewriting.write_json(folder / f"{name}.json", self._saved.facts[name])
+        if self._adapter:
+            (folder / "config.json").unlink(missing_ok=True)  # or it would pass for a whole model
+            commit = self._provenance.commit if self._provenance else None
+            rewriting.write_json(folder / self._adapter.CONFIG, {**self._adapter.peft_config(), "revision": commit})
+        else:
+            (folder / files.ADAPTER_CONFIG).unlink(missing_ok=True)  # or transformers would look for that adapter
+
+    def _write_run_changes(self, folder: Path) -> None:
+        if not self._provenance:
+            return
+        settings: dict[str, Any] = self._provenance.settings
+        if self._provenance.template is not None:
+            rewriting.set_template(folder, self._provenance.template)
+        if settings.get("model.context"):
+            rewriting.extend_context(folder, settings["model.context"])
+        if settings.get("model.image_options"):
+            rewriting.set_image_options(folder, settings["model.image_options"])
+        unsaid = [key for key in ("data.system", "data.template_options") if settings.get(key)]
+        if self._provenance.template is None and settings.get("data.template", "model") != "model":
+            unsaid.insert(0, f"data.template={settings['data.template']}")
+        if unsaid:
+            log.warning(
+                "the export has the model's template without the run's %s; prompt it as the run did", listed(unsaid)
+            )
+
+    def _report_rounding(self, weights: Weights, base: Path | None, followed: Original) -> None:
+        dtype = self._options.dtype
+        sampled_so = self._provenance and self._provenance.compute_dtype == dtype and not self._options.merge
+        if dtype == "float32" or self._adapter or sampled_so:
+            return
+        remedy = "--dtype float32 keeps all of it"
+        base = base or self._unchanged_base() or (None if self._provenance else self._named)
+        if not (base and followed.files):
+            if self._options.merge or any(piece.itemsize > 2 for piece in self._saved.weights):
+                log.warning("rounding to %s may lose much of a small update; %s", dtype, remedy)
+        elif loss := weights.rounding_loss(safetensors.open_weights(base)):
+            log.warning(
+                "rounding to %s loses part of the update: it undoes %.1f%% of the changes to the weights, and its "
+                "error is %.1f%% of the update's size; %s",
+                *(dtype, 100 * loss.undone, 100 * loss.error, remedy),
+            )
+
+
+def _original_in(folder: Path) -> Original:
+    return original.of_folder(folder, on_meta(folder, torch.bfloat16))

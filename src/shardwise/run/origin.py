@@ -1,0 +1,136 @@
+"""A run folder's record of what the run was made from, and what a resume may and may not change of that."""
+
+import json
+import logging
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from shardwise.errors import InputError, RunError, listed
+from shardwise.model import files
+from shardwise.run import fingerprints, schema
+from shardwise.run.checkpoints import CHECKPOINTS, on_disk
+from shardwise.run.config import Config
+from shardwise.text import read_text
+
+if TYPE_CHECKING:  # which imports this module
+    from shardwise.run.inputs import Inputs
+
+NAME, FORMAT_VERSION = "origin.json", 1
+_MOST_TEMPLATE_BYTES = 1 << 20
+_SEEN_BY_THE_MODEL = ("data.template", "data.template_options", "data.system", "model.context", "model.image_options")
+
+log = logging.getLogger(__name__)
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """What an export must know of the run. Each checkpoint has it, so that one can be copied out of its folder."""
+
+    model: str  # hub name or folder
+    commit: str | None
+    fingerprints: dict[str, str]  # of the model's files
+    covers_subfolders: bool
+    template: str | None
+    settings: dict[str, Any]  # those that decide what the model sees
+    compute_dtype: str | None = None
+
+
+class Origin(msgspec.Struct):
+    """The fields that have defaults are absent from the folders of the first release."""
+
+    format_version: int
+    fingerprints: dict[str, str]
+    config: dict[str, Any]
+    packages: dict[str, str]
+    nested_fingerprints: dict[str, str] | None = None  # of the model's files that lie in subfolders
+    watched: dict[str, str] = {}  # by config key, the fingerprints of files that may change with a notice
+    commit: str | None = None  # of a model from the hub
+    template: str | None = None  # the text of `data.template`, if that is a file
+
+    def to_json(self) -> str:
+        return json.dumps(msgspec.to_builtins(self), indent=1)
+
+    def provenance(self) -> Provenance:
+        template, template_file = self.template, Path(self.config["data.template"])
+        if template is None and template_file.is_absolute() and template_file.is_file():  # the first release kept none
+            template = read_text(template_file, _MOST_TEMPLATE_BYTES)
+        return Provenance(
+            self.config["model.path"],
+            self.commit,
+            fingerprints.only_the_models(self.fingerprints) | (self.nested_fingerprints or {}),
+            self.nested_fingerprints is not None,
+            template,
+            {key: self.config.get(key) for key in _SEEN_BY_THE_MODEL},
+        )
+
+
+def read(run: Path) -> Origin | None:
+    path = run / NAME
+    try:
+        origin = msgspec.json.decode(path.read_bytes(), type=Origin)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from None
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if origin.format_version > FORMAT_VERSION:
+        raise InputError(f"{run} was written by a later shardwise; upgrade to resume it")
+    return origin
+
+
+def is_resuming(config: Config) -> bool:
+    return bool(on_disk(Path(config.run.dir, CHECKPOINTS)))
+
+
+def locate_model(config: Config, *, weights: bool) -> Path:
+    """The model's folder. A resume takes the commit that its run began with, wherever the branch has moved since."""
+    path, revision = config.model.path, config.model.revision
+    before = _resumed(config) if not Path(path).is_dir() else None
+    if before and (before.config.get("model.path"), before.config.get("model.revision")) == (path, revision):
+        revision = before.commit or revision
+    return files.locate(path, revision, weights=weights)
+
+
+def of_start(inputs: "Inputs") -> Origin:
+    """The record for this start. A resume is told what it changes; it may not change the model or the data."""
+    config, folder = inputs.config, inputs.model_folder
+    own_template = config.data.template not in ("model", "raw")
+    now = Origin(
+        FORMAT_VERSION,
+        fingerprints.of_inputs(inputs),
+        json.loads(json.dumps(schema.flatten(config))),
+        {name: version(name) for name in ("shardwise", "torch", "transformers")},
+        nested_fingerprints=fingerprints.of_nested_files(folder),
+        watched=fingerprints.of_watched_files(config),
+        commit=None if Path(config.model.path).is_dir() else folder.name,
+        template=read_text(Path(config.data.template), _MOST_TEMPLATE_BYTES) if own_template else None,
+    )
+    if before := _resumed(config):
+        _compare(before, now, config.run.dir)
+        now.fingerprints = before.fingerprints | now.fingerprints
+    return now
+
+
+def _resumed(config: Config) -> Origin | None:
+    return read(Path(config.run.dir)) if is_resuming(config) else None
+
+
+def _compare(before: Origin, now: Origin, run: str) -> None:
+    changed = fingerprints.differences(before.fingerprints, now.fingerprints)
+    if before.nested_fingerprints is not None:
+        changed += fingerprints.differences(before.nested_fingerprints, now.nested_fingerprints or {})
+    if changed:
+        raise InputError(
+            f"{run} cannot be resumed, because these have changed since it began: {listed(changed)}. "
+            "Put them back, or choose another run.dir"
+        )
+    settings = [key for key, old in before.config.items() if old != now.config.get(key)]
+    if settings:
+        changes = [f"{key} from {before.config[key]!r} to {now.config.get(key)!r}" for key in settings]
+        log.info("this resume changes %s", listed(changes, 20))
+    for key, fingerprint in now.watched.items():
+        if key not in settings and before.watched.get(key, fingerprint) != fingerprint:
+            log.warning("%s: the file of %s has changed since this run last started", key, now.config[key])

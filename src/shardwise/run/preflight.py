@@ -1,0 +1,38 @@
+"""Find what is wrong with the model, or with how the config would train it, before any worker starts."""
+
+from pathlib import Path
+
+import torch
+
+from shardwise.checkpoint import safetensors
+from shardwise.checkpoint.original import Original
+from shardwise.model import audit
+from shardwise.model.build import on_meta
+from shardwise.model.lora import Adapters
+from shardwise.run.inputs import Inputs
+from shardwise.run.origin import is_resuming
+from shardwise.trainer import splitting
+
+
+def examine_model(inputs: Inputs) -> Original | None:
+    """Returns what an export will need of the model's files; None in a dry run that has no weights to look at."""
+    config, folder = inputs.config, inputs.model_folder
+    if not is_resuming(config):  # which goes on with the model that it began with
+        audit.refuse_other_models(folder)
+    audit.report_unread_settings(folder)
+    model = on_meta(folder, torch.bfloat16)
+    original = None
+    if not config.run.dry or _has_weights_to_look_at(inputs):
+        original = audit.open_original(folder, model)
+        audit.report_unread_weights(folder, original, model)
+    if config.lora.rank:
+        Adapters(model, config.lora, torch.float32)
+    splitting.choose(model, config.trainer.tp)
+    return original
+
+
+def _has_weights_to_look_at(inputs: Inputs) -> bool:
+    """A folder that lacks some of its weights is at fault, but the hub's cache is completed when the run starts."""
+    if Path(inputs.config.model.path).is_dir():
+        return any(path.exists() for path in safetensors.weight_files(inputs.model_folder))
+    return safetensors.has_weights(inputs.model_folder)
