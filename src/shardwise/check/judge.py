@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 import torch
 from torch import Tensor
 
@@ -40,11 +39,8 @@ class Judge:
 
     def judge(self, rollouts: list[Rollout], images: dict[str, bytes]) -> Judgement:
         needed = int(_HEADROOM * sum(each.nbytes for each in on_meta(self._folder, self._dtype).parameters()))
-        free_bytes = {device.HOST: psutil.virtual_memory().available}  # it is loaded there, and then moved
-        if self._on != device.HOST:
-            free_bytes[self._on] = device.free_bytes(self._on)
-        for place, free in free_bytes.items():
-            if needed > free:
+        for place in dict.fromkeys([self._on, device.HOST]):  # it is loaded on the host, and then moved
+            if needed > (free := device.free_bytes(place)):
                 sizes = f"about {format_bytes(needed)}, and {place} has {format_bytes(free)} free"
                 return Judgement(obstacle=f"the model is too large for one process: it needs {sizes}")
         try:
