@@ -259,6 +259,16 @@ class Progress {
     }
   }
 
+  // A stream may read back what it has itself written to the host, with no wait between.
+  void await_write(const Stream& stream, const void* address) {
+    auto& queue = queues[key_of(stream)];
+    int64_t last = 0;
+    for (auto* works : {&queue.reached, &queue.waiting})
+      for (auto& work : *works)
+        if (work.to_host && work.target.const_data_ptr() == address) last = work.number;
+    if (last) await({key_of(stream), last});
+  }
+
   Place end_of(const Stream& stream) { return {key_of(stream), last_work}; }
 
   void reach_all() {
@@ -396,6 +406,7 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) 
     device_allocator->allocate(target.numel() * host.itemsize());  // CUDA's temporary counts in the peak
   bool pinned = is_pinned(host.const_data_ptr());
   if (source.is_cpu() && non_blocking) {
+    Progress().await_write(stream, source.const_data_ptr());
     c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
     (pinned ? work.snapshot : work.source) = work.source.clone();  // pageable memory is read at once
   }
@@ -454,8 +465,10 @@ class HostCall {
   void run(torch::jit::Stack* stack) {
     const auto& arguments = op.schema().arguments();
     size_t first = stack->size() - arguments.size();
-    for (size_t at = 0; at < arguments.size(); at++)
-      (*stack)[first + at] = lower((*stack)[first + at], arguments[at].name() == "indices" && (*stack)[first + at].isList());
+    for (size_t at = 0; at < arguments.size(); at++) {
+      c10::IValue& argument = (*stack)[first + at];
+      argument = lower(argument, arguments[at].name() == "indices" && argument.isList());  // as CUDA allows
+    }
     if (!device) device = Device(kType, current_device);
     TORCH_CHECK(!has_host_tensor, op.schema().name(), " got tensors on ", *device, " and on the host");
     {

@@ -46,9 +46,8 @@ class Trainer:
         for rank, seat in enumerate(placement.trainer):
             sharing = placement.sharing(seat.host, placement.trainer, at_once=bool(config.rollout.ahead))
             own = dict(environment)
-            if (
-                placement.trainer.count(seat) > 1
-            ):  # NCCL refuses two ranks on one GPU, unless their hosts seem to differ
+            if placement.trainer.count(seat) > 1:
+                # NCCL refuses two ranks on one GPU, unless their hosts seem to differ.
                 own["NCCL_HOSTID"] = f"shardwise-rank-{rank}"
             spec = Spec(f"trainer rank {rank}", entry, None, own, seat.host, sharing, vital=True)
             self._started.append(workers.start(spec, replace(setup, rank=rank, device=seat.devices[0])))
