@@ -19,15 +19,25 @@ class Placement(NamedTuple):
     def start_of(self, read: Read) -> int:
         return self.offset + read.box.start(self.strides)
 
+    def count_runs(self, read: Read) -> tuple[int, int]:
+        """How many contiguous runs the read has here, and the bytes of each."""
+        _, length = self._split_dimensions(read)
+        return read.box.numel // length, length * read.dtype.itemsize
+
     def byte_runs(self, read: Read) -> tuple[Array, int]:
         """Where each contiguous run of the read starts in its region, in row-major order, and their length."""
-        outer, length = list(zip(read.box.size, self.strides, strict=True)), 1
-        while outer and (outer[-1][0] == 1 or outer[-1][1] == length):
-            length *= outer.pop()[0]
+        outer, length = self._split_dimensions(read)
         starts = np.array([self.start_of(read)])
         for size, stride in outer:
             starts = np.add.outer(starts, np.arange(size) * stride).ravel()
         return starts * read.dtype.itemsize, length * read.dtype.itemsize
+
+    def _split_dimensions(self, read: Read) -> tuple[list[tuple[int, int]], int]:
+        """The size and stride of each dimension that steps from run to run, and the elements of one run."""
+        outer, length = list(zip(read.box.size, self.strides, strict=True)), 1
+        while outer and (outer[-1][0] == 1 or outer[-1][1] == length):
+            length *= outer.pop()[0]
+        return outer, length
 
 
 def locate(source: Source) -> tuple[list[torch.UntypedStorage], list[list[Placement]]]:
