@@ -1,5 +1,8 @@
 # Not run on Kubernetes. kubectl apply -f rayjob.yaml
-# The image has shardwise with its ray and vllm extras. The volume holds the config, the model cache and the run.
+# The image needs: pip install '.[ray,vllm]' 'ray[default]'. KubeRay submits through the job API, which plain ray lacks.
+# The volume holds the config, the model cache and the run.
+# No RDMA device is asked for, so NCCL and the weights go over the pod network. If your cluster has them, add its
+# resource, such as rdma/hca, to the workers' limits, and the IPC_LOCK capability to their containers.
 # If the job or its nodes fail, KubeRay makes a new cluster, and the same command resumes the run.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -8,7 +11,8 @@ metadata:
 spec:
   entrypoint: >-
     shardwise train /shared/config.yaml run.dir=/shared/runs/first checkpoint.minutes=20
-    trainer.ranks=16 generator.replicas=16 launch.backend=ray launch.address=auto launch.nodes=3
+    trainer.ranks=16 generator.replicas=16 launch.backend=ray launch.address=auto
+    launch.nodes=3 launch.accelerators=8
   backoffLimit: 10
   shutdownAfterJobFinishes: true
   rayClusterSpec:

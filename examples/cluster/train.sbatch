@@ -3,6 +3,8 @@
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
@@ -10,7 +12,10 @@
 # sbatch examples/cluster/train.sbatch CONFIG.yaml [key=value ...]
 #
 # Not run under Slurm. The environment, the model and run.dir must be at the same paths on every node.
-# Ten minutes before its time limit the run saves, and the job is queued again. So it is if a node fails.
+# --mem=0 asks for all of a node's memory, which --exclusive does not. Set --time to what your partition allows.
+#
+# Ten minutes before the time limit the run saves, and the job queues itself again. After a pre-emption or a failed
+# node, Slurm queues it again; Ray's nodes end with the job, so it goes on from its last periodic checkpoint.
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -38,10 +43,15 @@ done
 
 shardwise train "$@" launch.backend=ray "launch.address=$head:$port" "launch.nodes=${#nodes[@]}" &
 driver=$!
-trap 'kill -USR1 $driver' USR1 TERM
-status=0
-while kill -0 $driver 2>/dev/null; do  # a signal ends `wait` early
+time_is_up=false
+trap 'signalled=true time_is_up=true; kill -USR1 $driver || true' USR1
+trap 'signalled=true time_is_up=false; kill -TERM $driver || true' TERM  # scancel too, which must not queue it again
+signalled=true
+while $signalled; do  # a signal ends `wait` early
+    signalled=false
     wait $driver && status=0 || status=$?
 done
-[ $status != 75 ] || scontrol requeue "$SLURM_JOB_ID"
+if [ $status = 75 ] && $time_is_up; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
 exit $status

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from shardwise.errors import RunError
@@ -37,9 +37,15 @@ class Journal:
 
     @contextmanager
     def open(self) -> Iterator[Self]:
-        with self._display.live(), closing(self._trackers):
+        with self._display.live():
             try:
                 yield self
+            except BaseException as ending:
+                with suppress(RunError):
+                    self._trackers.close(ending)
+                raise
+            else:
+                self._trackers.close()
             finally:
                 with suppress(RunError, OSError):  # the run's own error matters more
                     write_report(self.folder)
@@ -103,7 +109,10 @@ class Journal:
     def add_validation(self, step: int, figures: Mapping[str, float]) -> None:
         values = {f"val/{name}": value for name, value in figures.items()}
         self.folder.append(VALIDATION, {"step": step, **values})
-        self.add(values) if "step" in self._line else self._trackers.log({"step": step, **values})
+        if "step" in self._line:
+            self.add(values)
+        else:
+            self._trackers.log({"step": step, **values})
         self.validated[step] = figures["reward/mean"]
         passes = {
             name.rpartition("@")[0]: f", {name} {value:.3f}" for name, value in figures.items() if "/pass@" in name

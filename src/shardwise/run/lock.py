@@ -14,12 +14,19 @@ import socket
 import threading
 import time
 from pathlib import Path
+from typing import Literal
 
+from shardwise import threads
 from shardwise.errors import InputError, RunError
+from shardwise.run.preemption import check_for_preemption
+from shardwise.transport import forks
 from shardwise.transport.address import kernel_id
 
 EXPIRY_SECONDS = 30.0
 _BEATS_PER_EXPIRY = 10
+_LOOKS_PER_EXPIRY = 4 * _BEATS_PER_EXPIRY
+_EXPIRIES_FOR_A_SERVER = 4  # a file server keeps a dead host's lock for a while: NFS 4 for 90 s
+_READ_PAUSES = (0.1, 0.5, 2.0)  # seconds between tries; a shared file system fails now and then
 
 log = logging.getLogger(__name__)
 
@@ -30,53 +37,70 @@ class FolderLock:
         self._kernel = kernel_id()
         self._owner = f"{self._kernel} {secrets.token_hex(8)} process {os.getpid()} on {socket.gethostname()}"
         self._file = self._path.open("a")
+        forks.close_in_children(self._file)  # or the lock would last as long as they do
         try:
             self._take()
         except BaseException:
             self._file.close()
             raise
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="shardwise-lock", daemon=True)
-        self._heart.start()
+        self._failures = threads.Failures()
+        self._heart = threads.start("lock", self._beat, errors_to=self._failures)
 
     def check(self) -> None:
         """A run that stood still for too long may have lost the folder, and must not write to it."""
+        self._failures.check()
         if not (holder := self._read()).startswith(self._owner):
             raise RunError(f"{self._path.parent} has been taken over by {_who(holder)}")
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
-        with contextlib.suppress(OSError, RunError):
-            self.check()
-            self._file.truncate(0)
-        self._file.close()
+        if self._heart.join(EXPIRY_SECONDS):  # else the file system hangs, and the lock is left to expire
+            with contextlib.suppress(OSError, RunError):
+                if self._read().startswith(self._owner):
+                    self._file.truncate(0)
+        with contextlib.suppress(OSError):
+            self._file.close()
 
     def _take(self) -> None:
-        in_use = f"run.dir: {self._path.parent} is in use by"
-        locked = True
+        state, holder = self._try_to_lock(), self._read()
+        on_this_host = holder.startswith(self._kernel)
+        if state == "held by another" and (on_this_host or not holder):
+            raise self._in_use(holder)
+        if holder and not (state == "ours" and on_this_host):
+            self._outwait(holder, EXPIRY_SECONDS * (_EXPIRIES_FOR_A_SERVER if state == "held by another" else 1))
+        self._write(0)
+
+    def _try_to_lock(self) -> Literal["ours", "held by another", "not supported"]:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"{in_use} {_who(self._read())}") from None
+            return "held by another"
         except OSError:
-            locked = False  # this file system has no locks
-        holder = self._read()
-        if holder and not (locked and holder.startswith(self._kernel)):
-            log.info("waiting up to %g s to see whether %s still runs", EXPIRY_SECONDS, _who(holder))
-            for _ in range(4 * _BEATS_PER_EXPIRY):
-                time.sleep(EXPIRY_SECONDS / (4 * _BEATS_PER_EXPIRY))
-                if not (now := self._read()):
-                    break
-                if now != holder:
-                    raise InputError(f"{in_use} {_who(now)}")
-        self._write(0)
+            return "not supported"
+        return "ours"
+
+    def _outwait(self, holder: str, seconds: float) -> None:
+        """Return once `holder` has left, or has stood still for the expiry and its lock is free."""
+        log.info("waiting up to %g s to see whether %s still runs", seconds, _who(holder))
+        for look in range(1, round(seconds / EXPIRY_SECONDS * _LOOKS_PER_EXPIRY) + 1):
+            time.sleep(EXPIRY_SECONDS / _LOOKS_PER_EXPIRY)
+            check_for_preemption()
+            now = self._read()
+            if now and now != holder:
+                raise self._in_use(now)
+            if (not now or look >= _LOOKS_PER_EXPIRY) and self._try_to_lock() != "held by another":
+                return
+        raise self._in_use(holder)
+
+    def _in_use(self, holder: str) -> InputError:
+        return InputError(f"run.dir: {self._path.parent} is in use by {_who(holder)}")
 
     def _beat(self) -> None:
         for beat in itertools.count(1):
             if self._released.wait(EXPIRY_SECONDS / _BEATS_PER_EXPIRY):
                 return
-            with contextlib.suppress(OSError, RunError):
+            with contextlib.suppress(OSError, RunError):  # it may pass; if it lasts, the run's own `check` says so
                 self.check()
                 self._write(beat)
 
@@ -87,7 +111,14 @@ class FolderLock:
             file.truncate()
 
     def _read(self) -> str:
-        return self._path.read_text(errors="replace")
+        for pause in _READ_PAUSES:
+            with contextlib.suppress(OSError):
+                return self._path.read_text(errors="replace")
+            time.sleep(pause)
+        try:
+            return self._path.read_text(errors="replace")
+        except OSError as error:
+            raise RunError(f"cannot read {self._path}: {error.strerror}") from None
 
 
 def _who(holder: str) -> str:

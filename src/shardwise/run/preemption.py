@@ -13,6 +13,15 @@ class PreemptedError(RunError):
     pass
 
 
+_listening: list["Preemption"] = []  # a process has one handler for a signal, so the last one counts
+
+
+def check_for_preemption() -> None:
+    """`Preemption.check`, for a long wait that belongs to no phase of the run."""
+    if _listening:
+        _listening[-1].check()
+
+
 class Preemption:
     def __init__(self) -> None:
         self._signal: str | None = None
@@ -22,9 +31,13 @@ class Preemption:
     def listening(self, wanted: bool = True) -> Iterator[None]:
         numbers = PREEMPTION_SIGNALS if wanted and threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._note) for number in numbers}
+        if previous:
+            _listening.append(self)
         try:
             yield
         finally:
+            if previous:
+                _listening.remove(self)
             for number, handler in previous.items():
                 signal.signal(number, handler)
 

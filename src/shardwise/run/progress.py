@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+from shardwise.errors import RunError
 
 PHASES = ("generate", "score", "train", "sync", "validate", "save")
 
@@ -43,8 +46,15 @@ class Display:
 
     def step(self, line: Mapping[str, Any]) -> None:
         phases = ", ".join(f"{name} {line[f'time/{name}']:.2f}" for name in PHASES if f"time/{name}" in line)
-        self._console.print(
+        self._print(
             f"step {line['step']:>{len(str(self._steps))}}/{self._steps}  reward {line['reward/mean']:.3f}  "
             f"length {line['length/mean']:.1f}  grad norm {line['grad_norm']:.3g}  {line['time/step']:.1f} s ({phases})"
         )
         self._bar.update(self._task, completed=line["step"], note=f"reward {line['reward/mean']:.3f}")
+
+    def _print(self, text: str) -> None:
+        try:
+            self._console.print(text)
+        except OSError as error:
+            target = Path("/proc/self/fd/2").resolve()
+            raise RunError(f"cannot write to standard error, which is {target}: {error.strerror}") from None

@@ -3,12 +3,15 @@
 import math
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from shardwise.errors import RunError
 from shardwise.run import schema
 from shardwise.run.config import Config
 from shardwise.run.folder import Line, RunFolder
+from shardwise.run.preemption import PreemptedError
 
 _WANDB_ID = "wandb-id"
 
@@ -23,26 +26,45 @@ class Trackers:
         if "tensorboard" in self._config.run.trackers:
             from torch.utils.tensorboard import SummaryWriter
 
-            if self._board:
-                self._board.close()
-            self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=step + 1 if step else 0)
+            with self._writing("tensorboard"):
+                if self._board:
+                    self._board.close()
+                self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=step + 1 if step else 0)
         if "wandb" in self._config.run.trackers and self._wandb is None:
-            self._wandb = self._start_wandb(resuming=bool(step))
+            with self._writing("wandb"):
+                self._wandb = self._start_wandb(resuming=bool(step))
 
     def log(self, line: Line) -> None:
         finite = {key: value for key, value in line.items() if math.isfinite(value)}
         if self._board:
-            for key in finite.keys() - {"step"}:
-                self._board.add_scalar(key, finite[key], line["step"])
-            self._board.flush()
+            with self._writing("tensorboard"):
+                for key in finite.keys() - {"step"}:
+                    self._board.add_scalar(key, finite[key], line["step"])
+                self._board.flush()
         if self._wandb:
-            self._wandb.log(finite)
+            with self._writing("wandb"):
+                self._wandb.log(finite)
 
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
-        if self._wandb:
-            self._wandb.finish()
+    def close(self, ending: BaseException | None = None) -> None:
+        """`ending` is what stopped the run early, if anything did."""
+        try:
+            if self._board:
+                with self._writing("tensorboard"):
+                    self._board.close()
+        finally:
+            if self._wandb:
+                with self._writing("wandb"):
+                    if isinstance(ending, PreemptedError):
+                        self._wandb.mark_preempting()
+                    self._wandb.finish(exit_code=0 if ending is None else 1)
+
+    @contextmanager
+    def _writing(self, tracker: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            path = error.filename or self._folder.path / tracker
+            raise RunError(f"run.trackers: cannot write {os.fsdecode(path)}: {error.strerror or error}") from None
 
     def _start_wandb(self, *, resuming: bool) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from shardwise.errors import InputError
+from shardwise.errors import InputError, SyncError
 
 SECRET_VARIABLE = "SHARDWISE_SECRET"
 IP_VARIABLE = "SHARDWISE_HOST_IP"  # set for its workers by a launcher that spans hosts
@@ -33,7 +33,10 @@ class Endpoint(msgspec.Struct, frozen=True, array_like=True):
 
 
 def kernel_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError as error:
+        raise SyncError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 @cache
