@@ -3,6 +3,7 @@
 import time
 
 import shardwise
+from shardwise.transport.protocol import Task
 from tests.support import states
 from tests.support.processes import kept
 
@@ -30,16 +31,41 @@ def pull(version=None, **options):
     return report
 
 
+class _InHalves:
+    """A link that copies half of each read, runs what is `pending`, and then copies the rest."""
+
+    def __init__(self, link, pending):
+        self._link, self._pending = link, pending
+
+    def __getattr__(self, name):
+        return getattr(self._link, name)
+
+    def prepare(self, reads):
+        parts = [list(read.split(-(-read.box.numel // 2))) for read in reads]
+        first = self._link.prepare([each[0] for each in parts])
+        rest = self._link.prepare([part for each in parts for part in each[1:]])
+
+        def run(snapshot):
+            nbytes = sum(task.run(snapshot) for task in first)
+            while self._pending:
+                self._pending.pop()()
+            return nbytes + sum(task.run(snapshot) for task in rest)
+
+        return [Task(None, run)]
+
+
 def during_the_copy(subscriber, action):
     """Run `action` in the next pull, while the lease is held and the weights are half written."""
-    release = subscriber._session.release
+    filler_for, pending = subscriber._filler_for, [action]
 
-    def late(outcome):
-        subscriber._session.release = release
-        action()
-        return release(outcome)
+    def once(lease):
+        del subscriber._filler_for
+        filler = filler_for(lease)
+        opener = filler._opener
+        filler._opener = lambda holder, reader: _InHalves(opener(holder, reader), pending)
+        return filler
 
-    subscriber._session.release = late
+    subscriber._filler_for = once
 
 
 def until(condition, seconds=30):

@@ -106,12 +106,14 @@ def test_a_slow_reader_holds_its_lease(mode):
         pushing = []
 
         def let_the_trainer_run_ahead():
+            assert pair.target.tolist() == [1, 1, 1, -1, -1]
             pushing.append(threads.submit(pair.push, 2, 3))
             time.sleep(0.3)
             assert not pushing[0].done()
 
         during_the_copy(pair.subscriber, let_the_trainer_run_ahead)
         assert pair.subscriber.pull().version == 1
+        assert pair.target.tolist() == [1] * 5
         pushing[0].result(30)
 
 
@@ -122,6 +124,7 @@ def test_a_reader_that_is_too_slow_is_told_and_repaired(mode):
         during_the_copy(pair.subscriber, lambda: pair.push(2, 3))
         with pytest.raises(SyncError, match=r"not whole.*revoked"):
             pair.subscriber.pull()
+        assert pair.target.tolist() == [1, 1, 1, 3, 3]  # a real mix
         assert (pair.subscriber.whole, pair.subscriber.version) == (False, None)
         assert pair.subscriber.pull().version == 3
         assert pair.subscriber.whole

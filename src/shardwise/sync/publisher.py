@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 from types import TracebackType
 from typing import Self
 
@@ -12,21 +13,18 @@ from shardwise import device, wire
 from shardwise.adapters.describe import Rename
 from shardwise.adapters.shard import State
 from shardwise.adapters.watch import WatchedState
-from shardwise.errors import DeadlineError, InputError, SyncError
+from shardwise.errors import InputError, SyncError
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.sync import arguments, staging
 from shardwise.sync import messages as m
 from shardwise.sync.catalog import Catalog
+from shardwise.sync.membership import Membership
 from shardwise.transport import address as addresses
-from shardwise.transport import connect
 from shardwise.transport.copying import CopyList
 from shardwise.transport.group import GroupSender
 from shardwise.transport.protocol import Source
 from shardwise.transport.server import Server
-from shardwise.wire import Channel, Ok
-
-_RETRY_SECONDS = 0.05
-_GOODBYE_SECONDS = 2.0
+from shardwise.wire import Ok
 
 
 class Publisher:
@@ -44,7 +42,7 @@ class Publisher:
         interface: the network interface to serve weights on. By default the one that reaches rank 0.
         group: a process group of the ranks and the readers, for `transport="group"`.
         lease_seconds: how long `push`, `reclaim` and `close` wait for a reader before revoking its lease.
-        timeout: how long to wait for rank 0.
+        timeout: how long to wait for rank 0, at the start and whenever the link to it fails.
         slots: where staged copies rest: in `"host"` memory, or on the `"device"`, from which they never cross to it.
         budget: a hard limit on the temporaries of a staged push.
     """
@@ -86,23 +84,25 @@ class Publisher:
         self._server: Server | None = None
         self._copies: list[CopyList] = []
         self._devices: set[torch.device] = set()
-        self._channel: Channel | None = None
+        self._membership: Membership | None = None
         self._catalog = Catalog((ip, port), self._secret, self._world_size, mode) if self._rank == 0 else None
         port = self._catalog.port if self._catalog else port
         self.address = addresses.join(ip, port)
         try:
-            self._channel = self._join((ip, port))
+            join = m.JoinAsRank(self._rank, self._world_size, mode)
+            self._membership = Membership((ip, port), self._secret, join, self._timeout)
         except BaseException:
             self._shut_down()
             raise
-        self._ip = serve_on or (ip if addresses.is_wildcard(ip) else self._channel.socket.getsockname()[0])
+        self._ip = serve_on or (ip if addresses.is_wildcard(ip) else self._membership.own_ip)
+        weakref.finalize(self, self._membership.abandon).atexit = False
 
     def push(self, version: int) -> None:
         """Publish this rank's part of `version`, which exists once every rank has. Versions must rise."""
         version = arguments.whole_number("version", version)
         if version <= self._version:
             raise InputError(f"version {version} must be above {self._version}; to go back, make a new Publisher")
-        self._open_channel()
+        self._check_open()
         self._watched.refresh()
         if self._generation != self._watched.generation:
             self._follow_state()
@@ -134,7 +134,8 @@ class Publisher:
         """Serve the pulls that are waiting or under way, then stop."""
         try:
             with contextlib.suppress(SyncError):  # rank 0 may be gone, and with it every lease
-                if self._channel:
+                if self._membership:
+                    self._membership.stop_rejoining()
                     self._withdraw()
         finally:
             self._shut_down()
@@ -147,23 +148,6 @@ class Publisher:
             self.close()
         else:
             self._shut_down()
-
-    def _join(self, where: tuple[str, int]) -> Channel:
-        deadline = time.monotonic() + self._timeout
-        while True:
-            with contextlib.ExitStack() as on_failure:
-                try:
-                    patience = max(deadline - time.monotonic(), _GOODBYE_SECONDS)
-                    channel = connect.dial(where, self._secret, f"publisher rank 0 at {self.address}", patience)
-                    on_failure.callback(channel.close)
-                    channel.call(m.JoinAsRank(self._rank, self._world_size, self._mode), Ok, patience)
-                except SyncError as error:
-                    if time.monotonic() > deadline:
-                        raise DeadlineError(f"rank {self._rank} gave up after {self._timeout:g} s: {error}") from None
-                else:
-                    on_failure.pop_all()
-                    return channel
-            time.sleep(_RETRY_SECONDS)
 
     def _follow_state(self) -> None:
         """Set up for where the shards are now. Staged slots outlive a move, so their readers notice nothing."""
@@ -190,19 +174,20 @@ class Publisher:
 
     def _stop_serving(self) -> None:
         if self._server:
-            if self._channel:
+            if self._membership:
                 self._withdraw()
             self._server.close()
         self._server, self._source, self._copies = None, None, []
 
     def _send_over_group(self, sender: GroupSender, version: int) -> None:
         readers = sender.group.size() - self._world_size
-        channel = self._open_channel()
+        membership = self._check_open()
         deadline = time.monotonic() + self._lease_seconds + self._timeout
         try:
-            channel.send(m.AwaitReaders(version, readers, self._lease_seconds, "group"))
-            sender.serve_until(lambda: channel.readable() or time.monotonic() > deadline)
-            channel.receive(Ok)
+            with membership.channel() as channel:
+                channel.send(m.AwaitReaders(version, readers, self._lease_seconds, "group"))
+                sender.serve_until(lambda: channel.readable() or time.monotonic() > deadline)
+                channel.receive(Ok)
         except BaseException:
             self._shut_down()  # a group that lost an exchange cannot be used again
             raise
@@ -211,19 +196,20 @@ class Publisher:
         self._ask(m.Withdraw(self._lease_seconds), Ok, 2 * self._lease_seconds)
 
     def _ask(self, request: wire.Message, expected: type[wire.Reply], wait: float = 0.0) -> wire.Reply:
-        return self._open_channel().call(request, expected, wait + max(self._timeout, _GOODBYE_SECONDS))
+        return self._check_open().ask(request, expected, wait)
 
-    def _open_channel(self) -> Channel:
-        if self._channel is None:
+    def _check_open(self) -> Membership:
+        """Raise if this rank is closed, or if readers can no longer reach it."""
+        if self._membership is None:
             raise InputError("this Publisher is closed")
-        return self._channel
+        if self._catalog:
+            self._catalog.check()
+        return self._membership
 
     def _shut_down(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel:
-            with contextlib.suppress(SyncError):
-                channel.call(m.Leave(), Ok, _GOODBYE_SECONDS)
-            channel.close()
+        membership, self._membership = self._membership, None
+        if membership:
+            membership.close()
         self._stop_serving()
         catalog, self._catalog = self._catalog, None
         if catalog:

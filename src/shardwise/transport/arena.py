@@ -1,5 +1,6 @@
 """Shared memory with no name: the kernel frees it when the last process that maps it ends, however it ends."""
 
+import ctypes
 import mmap
 import os
 import warnings
@@ -12,6 +13,7 @@ from shardwise import device, disk
 from shardwise.errors import SyncError
 
 _ALIGNMENT = 64
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's on x86 and Arm; Python does not name them
 
 Block = tuple[tuple[int, ...], int]  # a kind, and a size
 
@@ -34,6 +36,21 @@ class Arena(device.PinnableMapping):
 _arenas: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
 
 
+def _make_private() -> None:
+    """In a forked child, map each arena again as copy-on-write, so that its writes cannot reach the parent."""
+    for arena in list(_arenas.values()):
+        remap = ctypes.CDLL(None, use_errno=True).mmap
+        remap.restype = ctypes.c_void_p
+        remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+        if remap(arena.address, len(arena), access, flags, arena.descriptor, 0) != arena.address:
+            raise OSError(ctypes.get_errno(), "this child still shares its parent's weights, and must not write them")
+    _arenas.clear()  # their descriptors no longer show what this process holds
+
+
+os.register_at_fork(after_in_child=_make_private)
+
+
 def lay_out(blocks: Sequence[Block]) -> tuple[list[int], int]:
     """Each block's offset, and the size of all. Blocks of one kind lie side by side, so that their copies merge."""
     offsets, nbytes = [0] * len(blocks), 0
@@ -45,7 +62,10 @@ def lay_out(blocks: Sequence[Block]) -> tuple[list[int], int]:
 
 def allocate(nbytes: int) -> Arena:
     """Pages are taken only as they are written."""
-    writable = os.memfd_create("shardwise")
+    try:
+        writable = os.memfd_create("shardwise")
+    except OSError as error:
+        raise SyncError(f"cannot make {nbytes} bytes of shared memory: {error.strerror}") from None
     try:
         os.ftruncate(writable, nbytes)
         arena = Arena(writable, nbytes)
@@ -87,6 +107,8 @@ def map_read_only(descriptor: int) -> Arena:
     """Another process's arena. Closes the descriptor."""
     try:
         arena = Arena(descriptor, 0, prot=mmap.PROT_READ)
+    except OSError as error:
+        raise SyncError(f"cannot map the publisher's shared memory: {error.strerror}") from None
     finally:
         os.close(descriptor)
     arena.address = arena.bytes().data_ptr()
