@@ -63,8 +63,8 @@ def test_each_sequence_attends_only_to_itself(block, mask, varlen, tokens):
     query, key, value = (torch.randn(1, heads, len(row.tokens), 8, generator=generator) for heads in (4, 2, 2))
     with (
         mock.patch.multiple(attention, _BLOCK_QUERIES=block, _LARGEST_MASK=mask),
-        mock.patch.object(attention.device, "has_varlen_attention", lambda _: varlen),
-        mock.patch.object(attention, "varlen_attn", as_the_kernel_is_documented),
+        mock.patch.object(attention, "uses_kernel", lambda *_: varlen),
+        mock.patch.object(attention.kernels, "varlen_attn", as_the_kernel_is_documented),
     ):
         output = attention.RowAttention(row, query.device)(query, key, value, 0.4)
     for path in row.paths:

@@ -140,7 +140,7 @@ def work_of_a_step(folder, batch, algorithm):
     passes, score = passes_of(learner), forward._score
     with (
         mock.patch.object(forward, "LOGITS_AT_ONCE", 7),
-        mock.patch.object(forward, "_score", lambda *given: heads.append(len(given[2])) or score(*given)),
+        mock.patch.object(forward, "_score", lambda *given: heads.append(len(given[-1])) or score(*given)),
         mock.patch.object(torch.Tensor, "backward", autospec=True, side_effect=torch.Tensor.backward) as backward,
     ):
         step(learner, batch, 1000)

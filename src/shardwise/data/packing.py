@@ -17,16 +17,17 @@ Indices = NDArray[np.int64]
 
 
 class Line(NamedTuple):
-    """A sequence to pack. The order of the fields is the order of sorting."""
+    """A sequence to pack. Within a regime, the order of the fields is the order of sorting."""
 
     images: tuple[str, ...]
     tokens: tuple[int, ...]
     prompt_length: int
+    regime: int = 0  # of its rotary frequencies; lines in different ones share nothing
 
     @staticmethod
-    def of(rollout: Rollout) -> "Line":
+    def of(rollout: Rollout, regime: int = 0) -> "Line":
         """Nothing is predicted from the last token."""
-        return Line(rollout.images, (rollout.prompt + rollout.response)[:-1], len(rollout.prompt))
+        return Line(rollout.images, (rollout.prompt + rollout.response)[:-1], len(rollout.prompt), regime)
 
 
 class Run(NamedTuple):
@@ -42,6 +43,11 @@ class Row(NamedTuple):
     paths: list[Indices]  # for each line, where in the row each of its tokens is
     runs: list[Run]  # in the order of the row
 
+    def regimes(self) -> Indices:
+        """That of each token."""
+        own_lengths = [len(self.paths[run.line]) - run.shared for run in self.runs]
+        return np.repeat([self.lines[run.line].regime for run in self.runs], own_lengths)
+
 
 def shared_lengths(ordered: Sequence[Line]) -> list[int]:
     """How many tokens each line takes from the one before it."""
@@ -49,7 +55,7 @@ def shared_lengths(ordered: Sequence[Line]) -> list[int]:
 
 
 def pack(lines: Sequence[Line]) -> Row:
-    order = sorted(range(len(lines)), key=lines.__getitem__)
+    order = sorted(range(len(lines)), key=lambda index: (lines[index].regime, lines[index]))
     tokens: list[int] = []
     paths, runs, path = {}, [], np.arange(0)
     for index, shared in zip(order, shared_lengths([lines[index] for index in order]), strict=True):
@@ -61,7 +67,7 @@ def pack(lines: Sequence[Line]) -> Row:
 
 
 def _shared(before: Line, line: Line) -> int:
-    if before.images != line.images:
+    if before.images != line.images or before.regime != line.regime:
         return 0
     pairs = enumerate(zip(before.tokens, line.tokens, strict=False))
     length = next((at for at, (one, other) in pairs if one != other), min(len(before.tokens), len(line.tokens)))

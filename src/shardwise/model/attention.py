@@ -4,18 +4,19 @@ Each run of the row attends to its own line: the tokens that it shares, then its
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from shardwise import device
-from shardwise.data.packing import Indices, Row
+from shardwise.data.packing import Indices, Line, Row, pack
+from shardwise.device import kernels, shortcuts
 
 _BLOCK_QUERIES = 192  # short runs go through the kernel together, up to this many tokens
 _LARGEST_MASK = 1 << 18
@@ -40,29 +41,20 @@ class RowAttention:
         width = value.shape[-1]
         if width < query.shape[-1]:  # the kernels that save memory need equal widths
             value = pad(value, (0, query.shape[-1] - width))
-        attend = self._in_one_call if device.has_varlen_attention(query) else self._in_blocks
+        has_kernel = uses_kernel(self._on, query.dtype, query.shape[1], key.shape[1], query.shape[3])
+        attend = self.in_one_call if has_kernel else self.in_blocks
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
         return attend(query, key, value, scale)[None, ..., :width]
 
-    def _in_one_call(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """With fewer queries than keys, the kernel takes them for the last ones."""
+    def in_one_call(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """By torch's variable-length kernel, which needs a copy of the shared keys and values for each run."""
         keys, bounds, longest = self._variable_lengths
-        output = varlen_attn(
-            query.contiguous(),
-            key.index_select(0, keys),
-            value.index_select(0, keys),
-            bounds[0],
-            bounds[1],
-            longest[0],
-            longest[1],
-            scale=scale,
-            window_size=(-1, 0),
-            enable_gqa=True,
-        )
-        assert isinstance(output, Tensor)
-        return output
+        if keys is not None:
+            key, value = key.index_select(0, keys), value.index_select(0, keys)
+        return kernels.varlen_attention(query, key, value, bounds, longest, scale)
 
-    def _in_blocks(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def in_blocks(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """The plain path. All tensors are [tokens, heads, width]."""
         blocks, keys = self._blocks
         if not query.is_cpu:  # elsewhere, shared heads would get the kernel that holds the whole square
             key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
@@ -85,20 +77,26 @@ class RowAttention:
     def _mask(self, at: int, visible: Tensor, dtype: torch.dtype) -> Tensor:
         """As numbers, or every layer would keep a converted copy."""
         if (at, dtype) not in self._masks:
-            self._masks[at, dtype] = torch.where(visible, 0.0, -torch.inf).to(self._on, dtype)
+            self._masks[at, dtype] = device.upload(torch.where(visible, 0.0, -torch.inf).to(dtype), self._on)
         return self._masks[at, dtype]
 
     @cached_property
-    def _variable_lengths(self) -> tuple[Tensor, Tensor, list[int]]:
+    def _variable_lengths(self) -> tuple[Tensor | None, tuple[Tensor, Tensor], list[int]]:
+        """Where the runs' keys are, if any are shared; then for queries and keys, the runs' bounds and the longest."""
         lengths = [[len(path) - shared for path, shared in self._runs], [len(path) for path, _ in self._runs]]
-        bounds = torch.tensor([[0, *accumulate(each)] for each in lengths], dtype=torch.int32, device=self._on)
-        keys = torch.from_numpy(np.concatenate([path for path, _ in self._runs])).to(self._on)
-        return keys, bounds, list(map(max, lengths))
+        of_queries, of_keys = (self._upload(np.array([0, *accumulate(each)], np.int32)) for each in lengths)
+        keys = None
+        if any(shared for _, shared in self._runs):
+            keys = self._upload(np.concatenate([path for path, _ in self._runs]))
+        return keys, (of_queries, of_keys), list(map(max, lengths))
 
     @cached_property
     def _blocks(self) -> tuple[list[_Block], Tensor]:
         blocks = list(map(_block_of, self._neighbours()))
-        return blocks, torch.from_numpy(np.concatenate([block.keys for block in blocks])).to(self._on)
+        return blocks, self._upload(np.concatenate([block.keys for block in blocks]))
+
+    def _upload(self, array: NDArray[np.integer]) -> Tensor:
+        return device.upload(torch.from_numpy(array), self._on)
 
     def _neighbours(self) -> Iterator[list[tuple[Indices, int]]]:
         runs: list[tuple[Indices, int]] = []
@@ -110,6 +108,27 @@ class RowAttention:
                 runs, queries = [], len(path) - shared
             runs.append((path, shared))
         yield runs
+
+
+@cache
+def uses_kernel(on: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
+    """Whether torch's variable-length kernel takes such heads, and passes a trial. The packing trial asks first."""
+    if not kernels.has_varlen_attention(on, dtype, width):
+        return False
+    shared = (1,) * 40
+    row = pack([Line((), tokens, 0) for tokens in (shared + (2,) * 150, shared + (3,) * 30, (4,) * 9)])
+
+    def output_and_gradients(*, kernel: bool) -> list[Tensor]:
+        attention = RowAttention(row, on)
+        shapes = [(len(row.tokens), count, width) for count in (heads, key_heads, key_heads, heads)]
+        with torch.inference_mode(False), torch.enable_grad():
+            *inputs, of_output = shortcuts.random_tensors(shapes, on, dtype)
+            query, key, value = ((each if kernel else each.float()).requires_grad_() for each in inputs)
+            output = (attention.in_one_call if kernel else attention.in_blocks)(query, key, value, 1.5 * width**-0.5)
+            return [output, *torch.autograd.grad(output, (query, key, value), of_output.to(output.dtype))]
+
+    fast, plain = partial(output_and_gradients, kernel=True), partial(output_and_gradients, kernel=False)
+    return shortcuts.passes("the attention kernel for packed rows", fast, plain, shortcuts.rounding(dtype))
 
 
 def _block_of(runs: list[tuple[Indices, int]]) -> _Block:

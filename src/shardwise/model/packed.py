@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from shardwise import device
 from shardwise.adapters.module import reshard
 from shardwise.data.packing import Line, Row, pack
 from shardwise.model.attention import RowAttention
@@ -38,8 +39,8 @@ transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
     """From here on the model takes packed rows; or else, why it cannot. It needs its weights, and all its ranks."""
-    if obstacle := _obstacle(model):
-        return obstacle
+    if known := obstacle(model):
+        return known
     config = language_model(model).config
     row = pack([Line((), tokens[: getattr(config, "max_position_embeddings", None)], 0) for tokens in _PROBE])
     usual = config._attn_implementation
@@ -47,15 +48,25 @@ def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
         plain = model(input_ids=torch.tensor([line[:_COMPARED] for line in _PROBE], device=on), use_cache=False).logits
         config._attn_implementation_internal = _IMPLEMENTATION
         inputs, _ = inputs_for(model, row, on)
-        places = np.stack([path[:_COMPARED] for path in row.paths])
+        places = torch.from_numpy(np.stack([path[:_COMPARED] for path in row.paths])).to(on)
         packed = model(**inputs, **attending(RowAttention(row, on))).logits[0, places]
     reshard(model)
-    spread = plain.float().std(-1).mean()
-    error = (packed.float() - plain.float()).std(-1).mean(-1).max() / spread  # a common shift changes no probability
-    if error <= (1e-4 if dtype == torch.float32 else 0.15):  # bf16's own rounding gives about 0.03
+    if all(same_logits(found, wanted, dtype) for found, wanted in zip(packed, plain, strict=True)):
         return None
     config._attn_implementation_internal = usual
     return "a trial on packed sequences gave other logits"
+
+
+def same_logits(found: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+    """Whether those of some tokens, [tokens, ids], differ by no more than computing in `dtype` explains."""
+    spread = wanted.float().std(-1).mean()
+    error = (found.float() - wanted.float()).std(-1).mean() / spread  # a common shift changes no probability
+    return bool(error <= (1e-4 if dtype == torch.float32 else 0.15))  # bf16's own rounding gives about 0.03
+
+
+def counts_places(model: Any) -> bool:
+    """Whether it scales a query by its place in the row, and not by its position. No short trial would show that."""
+    return bool(getattr(model.config.get_text_config(), "attn_temperature_tuning", False))
 
 
 def attending(attend: Attend) -> dict[str, Any]:
@@ -68,13 +79,14 @@ def inputs_for(
     """The model's arguments, and for each line the position of the token that would follow it."""
     inputs: dict[str, Tensor] = {}
     positions: Sequence[Tensor] = [torch.arange(len(line.tokens)) for line in row.lines]
+    following = [len(line.tokens) for line in row.lines]
     if any(line.images for line in row.lines):
         assert vision and images
         inputs, positions = vision.inputs_for(model, row, images)
+        following = [int(each.max()) + 1 for each in positions]
     own = [positions[run.line][..., run.shared :] for run in row.runs]
     inputs |= {"input_ids": torch.from_numpy(row.tokens)[None], "position_ids": torch.cat(own, -1).unsqueeze(-2)}
-    following = [int(each.max()) + 1 for each in positions]
-    return {name: tensor.to(on, non_blocking=True) for name, tensor in inputs.items()}, following
+    return {name: device.upload(tensor, on) for name, tensor in inputs.items()}, following
 
 
 @contextmanager
@@ -86,7 +98,8 @@ def logits_only_at(model: Any, positions: Tensor) -> Iterator[None]:
         yield
 
 
-def _obstacle(model: Any) -> str | None:
+def obstacle(model: Any) -> str | None:
+    """Why the model cannot take packed rows, as far as that is known without its weights."""
     inner = language_model(model)
     config, kinds = inner.config, set(getattr(inner.config, "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in inner.modules()):
@@ -100,6 +113,8 @@ def _obstacle(model: Any) -> str | None:
         return "it has sliding or sparse attention"
     if getattr(config, "attn_logit_softcapping", None) or any(hasattr(module, "sinks") for module in inner.modules()):
         return "its attention is capped or has sinks"
+    if counts_places(model):
+        return "its attention depends on a token's place in the row"
     if not (model._supports_attention_backend or model._supports_flash_attn):
         return "its attention cannot be replaced"
     return None

@@ -11,9 +11,9 @@ def log_distribution(
     logits: torch.Tensor, temperature: float, vocabulary: int, banned: Sequence[int] = ()
 ) -> torch.Tensor:
     """In fp32, over the tokenizer's ids only: many models have spare rows that decode to nothing."""
-    logits = logits[..., :vocabulary].float()
+    logits = logits[..., :vocabulary].to(torch.float32, copy=bool(banned))
     if temperature not in (0, 1):
         logits = logits / temperature
-    if banned:
-        logits = logits.index_fill(-1, torch.tensor(banned, device=logits.device), _IMPOSSIBLE)
+    for token in banned:  # they are few, and a tensor of them would have to be copied to the device
+        logits[..., token].fill_(_IMPOSSIBLE)
     return logits.log_softmax(-1)

@@ -3,22 +3,26 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from shardwise import device
 from shardwise.adapters.module import reshard
 from shardwise.data.batching import MicroBatch
 from shardwise.data.packing import Line, pack
-from shardwise.data.rollout import Sampling
+from shardwise.data.rollout import Sample, Sampling
 from shardwise.errors import InputError
-from shardwise.model import packed
+from shardwise.model import norms, packed
 from shardwise.model.attention import RowAttention
+from shardwise.model.rotary import Regimes, Rotary, regimes_of
 from shardwise.model.vision import Vision
-from shardwise.rl.distribution import log_distribution
+from shardwise.rl import scores
 
 LOGITS_AT_ONCE = 512  # tokens
 
@@ -26,9 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class Batch(NamedTuple):
-    """On the device. All but `inputs` has an entry for each trained token."""
+    """On the device. All but `inputs` and `regimes` has an entry for each trained token."""
 
     inputs: dict[str, Any]
+    regimes: Regimes
     positions: Tensor  # among the flattened inputs, of the token before it
     targets: Tensor
     sample: Tensor
@@ -41,42 +46,40 @@ class Forward:
     def __init__(self, model: Any, on: torch.device, dtype: torch.dtype, vision: Vision, *, packing: bool) -> None:
         """It runs the model, which must have its weights, on every rank."""
         self._model, self._on, self._vision = model, on, vision
+        self._rotary = Rotary(model)
+        self._told_of_regimes = False
+        self.fused_norms = norms.fuse(model, on, dtype)
+        self.fuses_scores = scores.can_fuse(on, dtype)
         self._after_head = _learn_what_follows_the_head(model, on)
         self.obstacle = packed.switch_on(model, on, dtype) if packing else "model.packing is off"
 
     def collate(self, samples: MicroBatch, images: Mapping[str, bytes]) -> Batch:
         """With no samples it is one token and nothing to train, so the rank still joins the collectives."""
-        lines = [Line.of(sample.rollout) for sample in samples] or [Line((), (0,), 1)]
+        lines = [Line.of(sample.rollout, self._regime_of(sample)) for sample in samples] or [
+            Line((), (0,), 1, self._rotary.regime(1))
+        ]
         inputs: dict[str, Any]
         if self.obstacle is None:
             row = pack(lines)
             inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
             inputs, paths = inputs | packed.attending(RowAttention(row, self._on)), row.paths
+            regimes = row.regimes()[None]
         elif images:
             raise InputError(f"images need packed sequences, which this model cannot take: {self.obstacle}")
         else:  # padded on the right, where a causal model never looks
             width = max(len(line.tokens) for line in lines)
             rows = torch.tensor([line.tokens + (0,) * (width - len(line.tokens)) for line in lines])
-            inputs = {"input_ids": rows.to(self._on, non_blocking=True), "use_cache": False}
+            inputs = {"input_ids": device.upload(rows, self._on), "use_cache": False}
             paths = list(np.arange(rows.numel()).reshape(rows.shape))
-        whole: list[list[int]] = [[], [], []]
-        real: list[list[float]] = [[], [], []]
-        for index, (sample, path) in enumerate(zip(samples, paths, strict=False)):
-            rollout = sample.rollout
-            trained = np.flatnonzero(rollout.loss_mask)
-            whole[0] += path[len(rollout.prompt) - 1 + trained].tolist()
-            whole[1] += [rollout.response[at] for at in trained]
-            whole[2] += [index] * len(trained)
-            real[0] += [sample.advantage] * len(trained)
-            real[1] += [sample.weight] * len(trained)
-            real[2] += [rollout.logprobs[at] for at in trained]
-        columns = (*torch.tensor(whole, dtype=torch.int64).to(self._on), *torch.tensor(real).to(self._on))
-        return Batch(inputs, *columns)
+            regimes = np.array([[line.regime] for line in lines])
+        columns = (device.upload(column, self._on) for column in _trained_tokens(samples, paths))
+        return Batch(inputs, regimes_of(regimes, self._on), *columns)
 
     def __call__(self, batch: Batch, sampling: Sampling, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Each trained token's log-probability, and the entropy at its place."""
         model, head = self._model, self._model.get_output_embeddings()
-        score = partial(_score, sampling, train_entropy)
+        score = partial(_score, sampling, train_entropy, self.fuses_scores)
+        self._rotary.regimes = batch.regimes
         if (after_head := self._after_head) is None:
             with packed.logits_only_at(model, batch.positions):
                 return score(model(**batch.inputs).logits[0], batch.targets)
@@ -101,12 +104,47 @@ class Forward:
         with head.register_forward_pre_hook(withhold), model.register_forward_hook(in_chunks, prepend=True):
             return model(**batch.inputs)  # type: ignore[no-any-return]
 
+    def _regime_of(self, sample: Sample) -> int:
+        """By its whole length, as when transformers is given that sample alone."""
+        rollout = sample.rollout
+        regime = self._rotary.regime(len(rollout))
+        if regime != self._rotary.regime(len(rollout.prompt)) and not self._told_of_regimes:
+            self._told_of_regimes = True
+            log.warning(
+                "a sample grew past %d tokens, where this model's rotary frequencies change. It is trained with those "
+                "of its whole length, and its first tokens were drawn with others, so logprob_gap will not be 0",
+                self._rotary.longest_alike(len(rollout.prompt)),
+            )
+        return regime
 
-def _score(sampling: Sampling, train_entropy: bool, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    distribution = log_distribution(logits, sampling.temperature, sampling.vocabulary, sampling.banned)
-    with torch.set_grad_enabled(train_entropy and torch.is_grad_enabled()):
-        entropy = -torch.linalg.vecdot(distribution.exp(), distribution)
-    return distribution.gather(1, targets[:, None])[:, 0], entropy
+
+def _trained_tokens(samples: MicroBatch, paths: list[NDArray[np.int64]]) -> list[Tensor]:
+    """On the host, the fields of a `Batch` from `positions` on."""
+    positions: list[int] = []
+    targets: list[int] = []
+    indices: list[int] = []
+    advantages: list[float] = []
+    weights: list[float] = []
+    rollout_logprobs: list[float] = []
+    for index, (sample, path) in enumerate(zip(samples, paths, strict=False)):
+        rollout = sample.rollout
+        positions += path[len(rollout.prompt) - 1 + np.flatnonzero(rollout.loss_mask)].tolist()
+        targets += compress(rollout.response, rollout.loss_mask)
+        rollout_logprobs += compress(rollout.logprobs, rollout.loss_mask)
+        count = sum(rollout.loss_mask)
+        indices += [index] * count
+        advantages += [sample.advantage] * count
+        weights += [sample.weight] * count
+    whole = [torch.tensor(each, dtype=torch.int64) for each in (positions, targets, indices)]
+    return whole + [torch.tensor(each, dtype=torch.float32) for each in (advantages, weights, rollout_logprobs)]
+
+
+def _score(
+    sampling: Sampling, train_entropy: bool, fused: bool, logits: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    distribution = scores.Distribution(sampling.temperature, sampling.vocabulary, sampling.banned)
+    logprobs, entropies = scores.score(logits, targets, distribution, fused=fused)
+    return logprobs, entropies if train_entropy else entropies.detach()
 
 
 @torch.no_grad()

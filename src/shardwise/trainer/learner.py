@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise import device, plugins
 from shardwise.data.batching import Update
@@ -21,7 +22,7 @@ from shardwise.trainer.policy import Policy
 _SUMS = ("loss", "kl", "clip_fraction", "entropy", "logprob_gap", "tokens")
 _CLIP_EPSILON = 1e-6
 
-_Logprobs = list[Tensor | None]  # for each micro-batch, on the host
+_Logprobs = list[Tensor | None]  # for each micro-batch; 4 bytes a token, so they stay on the device
 
 
 class Learner:
@@ -68,25 +69,31 @@ class Learner:
         if not needed:
             return [None] * len(update.micro_batches)
         with self.policy.frozen(reference=reference) as forward:
-            return [forward(forward.collate(each, update.images), sampling)[0].cpu() for each in update.micro_batches]
+            return [forward(forward.collate(each, update.images), sampling)[0] for each in update.micro_batches]
 
     def _accumulate(self, update: Update, sampling: Sampling, olds: _Logprobs, references: _Logprobs) -> Tensor:
-        """Add an update's micro-batches to the gradient, and fill in `olds`. Returns their part of `_SUMS`."""
-        forward, sums = self.policy.forward, []
-        offloads = self._setup.trainer.offload.activations == "host"
+        """Add an update's micro-batches to the gradient, and fill in `olds`. Returns their part of `_SUMS`.
+
+        Nothing here waits for the device, so the host prepares a micro-batch while the one before it runs.
+        """
+        forward, sums, trainer = self.policy.forward, [], self._setup.trainer
+        offloads = trainer.offload.activations == "host"
+        # Until the replicas add up their gradients, FSDP2 keeps them on the device, whatever the offload.
+        reduces_once = trainer.replicas > 1 and trainer.offload.params == "none"
         with nullcontext() if update.has_gradient else self.policy.frozen(reference=False):
             for at, (samples, old, reference) in enumerate(zip(update.micro_batches, olds, references, strict=True)):
                 batch = forward.collate(samples, update.images)
-                pinned = self._device != device.HOST
-                with torch.autograd.graph.save_on_cpu(pinned, self._device.type) if offloads else nullcontext():
+                if reduces_once:
+                    self.policy.model.set_requires_all_reduce(at == len(update.micro_batches) - 1)
+                with saved_tensors_hooks(_to_host, _from_host) if offloads else nullcontext():
                     logprobs, entropy = forward(batch, sampling, train_entropy=bool(self._setup.algorithm.entropy_coef))
-                old = logprobs.detach() if old is None else old.to(self._device)
+                old = olds[at] = logprobs.detach() if old is None else old
                 tokens = Tokens(logprobs, old, batch.rollout_logprobs, batch.advantages, batch.sample)
                 loss, kl, clipped = self._objective(tokens, batch, entropy, reference)
                 if update.has_gradient:
                     loss.backward()
-                gap, olds[at] = (old - batch.rollout_logprobs).abs().sum(), old.cpu()
-                figures = [loss, kl, clipped / max(update.tokens, 1), entropy.sum(), gap, gap.new_tensor(len(old))]
+                gap = (old - batch.rollout_logprobs).abs().sum()
+                figures = [loss, kl, clipped / max(update.tokens, 1), entropy.sum(), gap, gap.new_full((), len(old))]
                 sums.append(torch.stack(figures).detach().double())
         return torch.stack(sums).sum(0)
 
@@ -103,7 +110,7 @@ class Learner:
             policy = policy * importance_weights(tokens, algorithm)
         kl = zero
         if reference is not None:
-            kl = batch.weights @ kl_to_reference(tokens.logprobs, reference.to(self._device), algorithm.kl)
+            kl = batch.weights @ kl_to_reference(tokens.logprobs, reference, algorithm.kl)
         loss = batch.weights @ (policy - algorithm.entropy_coef * entropy) + algorithm.kl_coef * kl
         return loss, kl, clipped.sum()
 
@@ -118,3 +125,13 @@ class Learner:
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
+
+
+def _to_host(activation: Tensor) -> tuple[torch.device, Tensor]:
+    """torch's `save_on_cpu` waits for each copy in 2.11. The copy back is queued behind this one."""
+    return activation.device, activation.detach().to(device.HOST, non_blocking=True)
+
+
+def _from_host(saved: tuple[torch.device, Tensor]) -> Tensor:
+    on, activation = saved
+    return activation.to(on, non_blocking=True)
