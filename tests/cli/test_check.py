@@ -5,7 +5,7 @@ from functools import wraps
 import pytest
 import torch
 
-from shardwise.generator.builtin import scheduler
+from shardwise.generator.builtin import sampling
 from shardwise.generator.builtin.engine import BuiltinEngine
 from shardwise.sync.subscriber import Subscriber
 from shardwise.trainer import learner
@@ -52,7 +52,7 @@ def a_stale_matrix():
 
 
 def a_forgotten_temperature():
-    around(scheduler, "log_distribution")(lambda original, logits, _, *rest: original(logits, 1.0, *rest))
+    around(sampling, "log_distribution")(lambda original, logits, _, *rest: original(logits, 1.0, *rest))
 
 
 def a_mean_of_means():

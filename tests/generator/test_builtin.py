@@ -1,18 +1,20 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 
 from shardwise import Publisher, RunError
 from shardwise.data.rollout import Request, Sampling
-from shardwise.generator.builtin.decoders import PaddedDecoder, SlotDecoder
+from shardwise.generator.builtin import noise
+from shardwise.generator.builtin.padded_decoder import PaddedDecoder
 from shardwise.generator.builtin.sampling import draw, likeliest_only
 from shardwise.generator.builtin.scheduler import sample
+from shardwise.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
 from shardwise.generator.worker import GeneratorWorker
 from shardwise.model import packed
 from shardwise.model.files import read_facts
+from shardwise.model.rotary import Rotary
 from shardwise.model.settings import LoraSettings, ModelSettings
 from tests.support import models
 
@@ -30,7 +32,10 @@ def flattened(finished):
 
 def decoder_for(model):
     model = copy.deepcopy(model)
-    return PaddedDecoder(model) if packed.switch_on(model, model.device, model.dtype) else SlotDecoder(model, None)
+    rotary = Rotary(model)
+    if packed.switch_on(model, model.device, model.dtype):
+        return PaddedDecoder(model, rotary)
+    return SlotDecoder(model, None, rotary)
 
 
 def generate(model, sampling=SAMPLING, rows=64, decoder=None):
@@ -51,7 +56,7 @@ def test_decoding_in_a_batch_equals_one_pass_over_each_sample(architecture):
 
 
 def test_a_model_without_a_cache_gives_the_same_samples():
-    decoder = PaddedDecoder(model := models.build())
+    decoder = PaddedDecoder(model := models.build(), Rotary(model))
     decoder._cache_name = None
     assert [each.response for each in generate(model, decoder=decoder)] == [each.response for each in generate(model)]
 
@@ -72,7 +77,7 @@ def test_a_finished_row_makes_room_before_the_others_end():
     requests = [Request((0, 5 + seed), (seed,)) for seed in range(20)]
     decoder, sizes = decoder_for(models.build()), []
     advance = decoder.advance
-    decoder.advance = lambda tokens: sizes.append(len(tokens)) or advance(tokens)
+    decoder.advance = lambda: sizes.append(len(decoder._lengths)) or advance()
     lengths = [len(each.response) for each in flattened(sample(decoder, requests, SAMPLING, 0, 4, str))]
     in_turns = sum(max(lengths[start : start + 4]) - 1 for start in range(0, 20, 4))
     assert (max(sizes), len(sizes) < in_turns) == (4, True)
@@ -101,9 +106,9 @@ def test_a_stop_string_may_span_tokens():
 
 def test_draws_follow_the_distribution():
     probabilities = torch.tensor([0.3, 0.0, 0.05, 0.2, 0.1, 0.02, 0.33])
-    streams = [np.random.default_rng(seed) for seed in range(20_000)]
-    counts = draw(probabilities.log().expand(len(streams), -1), streams).bincount(minlength=7)
-    assert (counts / len(streams)).tolist() == pytest.approx(probabilities.tolist(), abs=0.01)
+    streams = noise.streams(range(20_000), [0] * 20_000)
+    counts = draw(probabilities.log().expand(20_000, -1), streams).bincount(minlength=7)
+    assert (counts / 20_000).tolist() == pytest.approx(probabilities.tolist(), abs=0.01)
     assert counts[1] == 0
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +12,23 @@ from shardwise import device
 from shardwise.adapters.huggingface import compute_buffers
 from shardwise.adapters.module import materialise
 from shardwise.data.rollout import Request, Sampling
-from shardwise.generator.builtin.decoders import Decoder, PaddedDecoder, SlotDecoder
-from shardwise.generator.builtin.scheduler import sample
+from shardwise.generator.builtin.padded_decoder import PaddedDecoder
+from shardwise.generator.builtin.scheduler import Decoder, sample
+from shardwise.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.generator.connection import Connection
 from shardwise.generator.engine import Finished
 from shardwise.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
 from shardwise.memory import Holder
-from shardwise.model import packed
+from shardwise.model import norms, packed
 from shardwise.model.build import on_meta
 from shardwise.model.lora import Adapters, load_base
+from shardwise.model.rotary import Rotary
 from shardwise.model.vision import Vision
 from shardwise.sync.subscriber import Subscriber
+from shardwise.trainer.parking import Parking
+
+_ROWS_ON_AN_ACCELERATOR = 1024  # unless generator.batch says otherwise; more would be little faster
+_TOKENS_A_READ = 8  # on an accelerator; a CPU has nothing to wait for, and would pay for rows that have ended
 
 
 class BuiltinEngine:
@@ -34,11 +41,16 @@ class BuiltinEngine:
             self._model = type(self._model).from_pretrained(setup.model.path, dtype=self._dtype).to(self._on)
         materialise(self._model.requires_grad_(False), self._on)
         compute_buffers(self._model)
-        self._load_base()
+        if self._adapters:
+            load_base(self._model, setup.model.path, setup.budget)
         self._vision = Vision(setup.model.path, setup.model.image_options)
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
-        synced = self._adapters or self._model
-        self._connection = Connection(lambda at: Subscriber(synced, at, budget=setup.budget, name=setup.name))
+        self._base = Parking("host", Path())
+        self._synced = self._adapters or self._model
+        self._connection = Connection(
+            lambda at: Subscriber(self._synced, at, budget=setup.budget, transport=setup.transport, name=setup.name)
+        )
+        self.decoder: Decoder | None = None  # made for the first request, as its trials need the weights
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         return self._connection.pull(address, version, timeout)
@@ -47,37 +59,49 @@ class BuiltinEngine:
         self._connection.close()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Iterator[Finished]:
-        decoder: Decoder = SlotDecoder(self._model, self._vision) if self._packs else PaddedDecoder(self._model)
-        return sample(decoder, requests, sampling, version, self._setup.generator.batch or BUILTIN_BATCH, self._decode)
+        self.decoder = self.decoder or self._choose_decoder()
+        on_accelerator = self._on != device.HOST
+        sized_by_memory = on_accelerator and isinstance(self.decoder, SlotDecoder)
+        rows = self._setup.generator.batch or (_ROWS_ON_AN_ACCELERATOR if sized_by_memory else BUILTIN_BATCH)
+        tokens_a_read = _TOKENS_A_READ if on_accelerator else 1
+        return sample(self.decoder, requests, sampling, version, rows, self._decode, tokens_a_read)
 
     def sleep(self) -> None:
-        for parameter in self._model.parameters():
+        """What a pull brings is dropped. LoRA's base, which none does, waits on the host."""
+        self._connection.suspend()
+        if self.decoder:
+            self.decoder.release()
+        for parameter in self._synced.parameters():
             if nbytes := (storage := parameter.untyped_storage()).nbytes():
                 self._freed.append((storage, nbytes))
                 storage.resize_(0)
+        if self._adapters and self._on != device.HOST:
+            self._base.park(each for each in self._model.parameters() if each.untyped_storage().nbytes())
         device.return_freed_memory()
 
     def wake_weights(self) -> None:
-        if self._freed:
-            for storage, nbytes in self._freed:
-                storage.resize_(nbytes)
-            self._load_base()
-            self._freed = []
+        self._base.unpark()
+        for storage, nbytes in self._freed:
+            storage.resize_(nbytes)
+        self._freed = []
 
     def wake_cache(self) -> None:
-        """The cache lives only during `generate`."""
+        """`generate` makes the slots, as it knows how many it needs."""
 
     def memory_holders(self) -> list[Holder]:
         nbytes = sum(parameter.nbytes for parameter in self._model.parameters())
-        return [Holder("weights", self._on.type, nbytes, "model.dtype=bfloat16")]
+        holders = [Holder("weights", self._on.type, nbytes, "model.dtype=bfloat16")]
+        if isinstance(self.decoder, SlotDecoder) and self.decoder.slots:
+            remedy = "generator.batch, rollout.max_new_tokens"
+            holders.append(Holder("slots for keys and values", self._on.type, self.decoder.slots.nbytes, remedy))
+        return holders
 
-    def _load_base(self) -> None:
-        if self._adapters:
-            load_base(self._model, self._setup.model.path, self._setup.budget)
-
-    @cached_property
-    def _packs(self) -> bool:
-        return self._setup.model.packing and packed.switch_on(self._model, self._on, self._dtype) is None
+    def _choose_decoder(self) -> Decoder:
+        setup, rotary = self._setup, Rotary(self._model)
+        norms.fuse(self._model, self._on, self._dtype)
+        if setup.model.packing and packed.switch_on(self._model, self._on, self._dtype) is None:
+            return SlotDecoder(self._model, self._vision, rotary, memory=setup.memory, longest=setup.longest)
+        return PaddedDecoder(self._model, rotary)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
