@@ -7,13 +7,21 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 # Without cached bytecode, each of the tests' processes would compile vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-vllm test-vllm-all test-vllm-newer lint
+.PHONY: demo test test-gpu test-kernels test-vllm test-vllm-all test-vllm-newer lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
+	$(BIN)/python benchmarks/gpu.py
+
+# vLLM's environment is the one that has Triton.
+test-kernels: .venv-vllm/.installed
+	.venv-vllm/bin/pytest tests/kernels $(ARGS)
 
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/pytest tests/vllm -m 'not all_pairs' $(ARGS)

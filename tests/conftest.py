@@ -1,9 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import hosts as test_hosts
+
+_ROOT = Path(__file__).resolve().parent.parent
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -20,6 +23,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Only `pytest tests/gpu` sees GPUs. The other tests fork their workers, and some need many ranks."""
+    chosen = [Path(config.invocation_params.dir, each.partition("::")[0]).resolve() for each in config.args]
+    if not all(path.is_relative_to(_ROOT / "tests" / "gpu") for path in chosen):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.hookimpl(wrapper=True)

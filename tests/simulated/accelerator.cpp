@@ -5,6 +5,7 @@
 // - pinned memory that changes before its copy has been awaited raises;
 // - new memory holds NaN.
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -520,6 +521,7 @@ void simulated_install(int devices, size_t bytes) {
   device_count = devices;
   device_bytes = bytes;
   at::RegisterPrivateUse1HooksInterface(new Hooks());
+  at::globalContext().lazyInitDevice(kType);
 }
 bool simulated_started() { return started_in == getpid(); }
 int simulated_contexts() { return contexts; }

@@ -16,6 +16,12 @@ kept = SimpleNamespace()
 """What a function that ran in a `Process` leaves for the next one."""
 
 
+def start_fresh_interpreters():
+    """For tests on a GPU, which a fork cannot use once an import has asked for it."""
+    global _context
+    _context = multiprocessing.get_context("spawn")
+
+
 def free_port():
     """Below the range that the kernel hands out, or gloo or UCX could take it before the test does."""
     for port in random.SystemRandom().sample(range(10_000, 32_000), 100):

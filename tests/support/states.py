@@ -34,7 +34,7 @@ def _cut(shape, dim, rank, ranks):
     return offset, size
 
 
-def make(layout, rank=0, ranks=1, dtype=torch.float32, shapes=SHAPES):
+def make(layout, rank=0, ranks=1, dtype=torch.float32, shapes=SHAPES, on=None):
     """Zeros, as a dict from name to a list of `Shard`s."""
     state = {}
     for name, shape in shapes.items():
@@ -44,10 +44,10 @@ def make(layout, rank=0, ranks=1, dtype=torch.float32, shapes=SHAPES):
             cuts = [_cut(shape, 0, part, 3 * ranks) for part in range(rank, 3 * ranks, ranks)]
         else:
             cuts = [_cut(shape, -1 if layout == "columns" else 0, rank, ranks)]
-        state[name] = [Shard(torch.zeros(size, dtype=dtype), shape, offset) for offset, size in cuts]
+        state[name] = [Shard(torch.zeros(size, dtype=dtype, device=on), shape, offset) for offset, size in cuts]
     if layout == "fused":  # q and k are views of one padded matrix, which is stored transposed
         q, k = state["q"][0], state["k"][0]
-        fused = torch.zeros(7, len(q.tensor) + len(k.tensor) + 2, dtype=dtype).t()
+        fused = torch.zeros(7, len(q.tensor) + len(k.tensor) + 2, dtype=dtype, device=on).t()
         state["q"] = [Shard(fused[: len(q.tensor)], q.shape, q.offset)]
         state["k"] = [Shard(fused[len(q.tensor) : -2], k.shape, k.offset)]
     return state
@@ -75,7 +75,7 @@ def wrong_names(state, version, through=torch.float32):
     return [
         name
         for name, tensor, expected in _with_expected(state, version, through)
-        if not torch.equal(tensor, expected.to(tensor.dtype))
+        if not torch.equal(tensor.cpu(), expected.to(tensor.dtype))
     ]
 
 

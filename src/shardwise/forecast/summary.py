@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def forecast(config: Config, *, has_data: bool, bandwidth: int, device_memory: int | None) -> dict[str, Any]:
-    folder = files.locate(config.model.path, files.COMPANIONS)
+    folder = files.locate(config.model.path, config.model.revision, weights=False)
     dtype = device.compute_dtype(config.model.dtype, device.current())
     if config.model.dtype == "auto" and device.current() == device.HOST:
         log.info("model.dtype=auto is float32 on this machine; to plan for accelerators, set model.dtype=bfloat16")

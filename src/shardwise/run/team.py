@@ -31,6 +31,8 @@ class Team:
         placement = backend.placement
         self.trainer = Trainer(workers, config, inputs.model_folder, placement)
         if placement.accelerated:
+            if config.generator.engine == "vllm":
+                check_on_accelerator(config.model.dtype, config.lora.rank)
             facts = self.trainer.device_facts()  # the driver must not start an accelerator, and may have none
             self._arrangement = arrange(config, placement, facts, inputs.model_folder, inputs.longest)
         else:

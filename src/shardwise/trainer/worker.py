@@ -18,7 +18,7 @@ from shardwise.checkpoint.save import save
 from shardwise.data.batching import Update
 from shardwise.data.rollout import Sampling
 from shardwise.distributed import host_store, join_store
-from shardwise.errors import CheckpointError
+from shardwise.errors import DamagedCheckpointError
 from shardwise.memory import Holder
 from shardwise.sync.messages import SLOTS, Mode
 from shardwise.sync.publisher import Publisher
@@ -75,10 +75,10 @@ class TrainerWorker:
         self.learner.policy.load()
 
     def restore(self, path: str) -> dict[str, Any] | str:
-        """The checkpoint's `extra`, or what is wrong with it: then another may be tried."""
+        """The checkpoint's `extra`, or how it is damaged: then another may be tried."""
         try:
             return restore(path, **self._checkpoint_arguments())
-        except CheckpointError as error:
+        except DamagedCheckpointError as error:
             return str(error)
 
     def start(self) -> bool:
