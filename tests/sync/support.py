@@ -1,6 +1,10 @@
 """Publishers and subscribers that live in a test's other processes."""
 
+import contextlib
+import os
 import time
+
+import psutil
 
 import shardwise
 from shardwise.transport.protocol import Task
@@ -66,6 +70,26 @@ def during_the_copy(subscriber, action):
         return filler
 
     subscriber._filler_for = once
+
+
+@contextlib.contextmanager
+def forked_child(process):
+    """A child of `process` that does nothing and outlives it, as a `DataLoader`'s worker can."""
+    child = psutil.Process(process.call(fork_and_sleep))
+    try:
+        yield
+    finally:
+        child.kill()
+
+
+def fork_and_sleep():
+    started, tell = os.pipe()
+    if not (pid := os.fork()):
+        os.write(tell, b"!")
+        time.sleep(120)
+        os._exit(0)
+    os.read(started, 1)
+    return pid
 
 
 def until(condition, seconds=30):
