@@ -15,28 +15,35 @@ import pytest
 import torch
 
 from shardwise import Publisher
+from shardwise.errors import DeadlineError
 from tests.support import models
 from tests.support.processes import Process, free_address, free_port
 from tests.sync.support import until
 
 PROMPT = [4 + at * 7 % 41 for at in range(300)]
-MANY = 1500
+MANY = 60 if os.environ.get("TRITON_INTERPRET") else 1500  # enough to last until the next version
 
 
 def request(port, route, body=None):
-    data, direct = body and json.dumps(body).encode(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    """The status, and the answer with the version that its header names."""
+    data = None if body is None else json.dumps(body).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     call = urllib.request.Request(f"http://127.0.0.1:{port}{route}", data, {"Content-Type": "application/json"})
     try:
         with direct.open(call, timeout=120) as response:
             text = response.read().decode()
-            return response.status, json.loads(text) if text.startswith("{") else text
+            if not text.startswith("{"):
+                return response.status, text
+            return response.status, {**json.loads(text), "header": response.headers["Shardwise-Version"]}
     except urllib.error.URLError as error:
         return getattr(error, "code", None), None
 
 
 def complete(port, tokens):
     body = {"prompt": PROMPT, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-    return request(port, "/v1/completions", {**body, "seed": 1})[1]["choices"][0]
+    status, answer = request(port, "/v1/completions", {**body, "seed": 1})
+    assert status == 200
+    return {**answer["choices"][0], "version": int(answer["header"])}
 
 
 def agreement(model, choice):
@@ -44,6 +51,39 @@ def agreement(model, choice):
     logits = model(torch.tensor([PROMPT + choice["token_ids"]])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1)
     expected = logits[range(len(logits)), choice["token_ids"]]
     return torch.isclose(expected, torch.tensor(choice["logprobs"]["token_logprobs"]), atol=1e-3).tolist()
+
+
+def assert_answers_by(port, model, version):
+    choice = complete(port, 4)
+    assert (choice["version"], all(agreement(model, choice))) == (version, True)
+
+
+def complete_until(port, version):
+    """One request after another, right through an update. None may be refused."""
+    choices = [complete(port, 2)]
+    while choices[-1]["version"] != version:
+        choices.append(complete(port, 2))
+    return choices
+
+
+def exercise_sleep(port, publisher, published, model):
+    """On a CPU a sleep frees nothing, but vLLM goes through all of its steps."""
+    assert request(port, "/sleep?level=1", {})[0] == 200
+    published.load_state_dict(model.state_dict())
+    publisher.push(20)
+    with pytest.raises(DeadlineError):
+        publisher.wait(20, timeout=1.5)
+    assert request(port, "/is_sleeping")[1]["is_sleeping"]
+    request(port, "/wake_up", {})
+    publisher.wait(20)
+    assert_answers_by(port, model, 20)
+
+    request(port, "/sleep?level=2", {})
+    request(port, "/wake_up?tags=weights", {})
+    assert (request(port, "/health")[0], request(port, "/shardwise/version")[1]["version"]) == (503, None)
+    request(port, "/wake_up?tags=kv_cache", {})
+    until(lambda: request(port, "/health")[0] == 200)
+    assert_answers_by(port, model, 20)
 
 
 def exercise(port, address, in_flight):
@@ -55,9 +95,9 @@ def exercise(port, address, in_flight):
     old, new, published = models.build(seed=1), models.build(seed=2), models.build(seed=1)
     with Publisher(published, address) as publisher, ThreadPoolExecutor() as pool:
         publisher.push(5)
-        until(lambda: version() == 5)
+        publisher.wait(5)
+        assert_answers_by(port, old, 5)
         assert request(port, "/health")[0] == 200
-        assert all(agreement(old, complete(port, 4)))
 
         under_way = pool.submit(complete, port, MANY)
         until(
@@ -65,9 +105,11 @@ def exercise(port, address, in_flight):
         )
         published.load_state_dict(new.state_dict())
         publisher.push(6)
+        meanwhile = pool.submit(complete_until, port, 6)
         choice = under_way.result()
-        until(lambda: version() == 6)
-        assert all(agreement(new, complete(port, 4)))
+        assert choice["version"] == 5
+        for each in meanwhile.result() if in_flight == "finish" else meanwhile.result()[-1:]:
+            assert all(agreement({5: old, 6: new}[each["version"]], each))
         if in_flight == "continue":
             before, after = agreement(old, choice), agreement(new, choice)
             assert all(before[: before.index(False)]) and before[0] and all(after[before.index(False) :])
@@ -76,15 +118,23 @@ def exercise(port, address, in_flight):
         assert (choice["finish_reason"], len(choice["token_ids"]) < MANY) == (
             ("abort", True) if in_flight == "abort" else ("length", False)
         )
+
+        for number, model in enumerate((old, new, old, new), 7):
+            published.load_state_dict(model.state_dict())
+            publisher.push(number)
+            publisher.wait(number)
+            if model is old:
+                assert version() == number
+            assert_answers_by(port, model, number)
+        if in_flight == "finish":
+            exercise_sleep(port, publisher, published, old)
     with Publisher(old, address) as restarted:
         restarted.push(1)
         until(lambda: version() == 1)
-        assert all(agreement(old, complete(port, 4)))
+        assert_answers_by(port, old, 1)
 
 
-@pytest.mark.parametrize(
-    "in_flight", ["continue", *(pytest.param(each, marks=pytest.mark.all_pairs) for each in ("finish", "abort"))]
-)
+@pytest.mark.parametrize("in_flight", ["continue", "finish", pytest.param("abort", marks=pytest.mark.all_pairs)])
 def test_no_request_sees_a_mixture(tiny, tmp_path, host, in_flight):
     port, address = free_port(), free_address()
     command = [Path(sys.executable).with_name("vllm"), "serve", tiny(), "--host=127.0.0.1", f"--port={port}"]
@@ -93,7 +143,9 @@ def test_no_request_sees_a_mixture(tiny, tmp_path, host, in_flight):
     command += ["--load-format=shardwise", f"--model-loader-extra-config={following}"]
     (tmp_path / "vllm-0.32.0.dist-info").mkdir()  # the command asks for its version, and the CPU build has another name
     (tmp_path / "vllm-0.32.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
-    environment = ["VLLM_PLUGINS=shardwise", "OMP_NUM_THREADS=1", f"PYTHONPATH={tmp_path}"]
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path)])
+    environment = ["VLLM_PLUGINS=shardwise", "VLLM_SERVER_DEV_MODE=1", "OMP_NUM_THREADS=1"]
+    environment.append(f"PYTHONPATH={os.pathsep.join(paths)}")
     with subprocess.Popen(host.command(*environment, *command), start_new_session=True) as server:
         try:
             with Process(host) as client:
