@@ -7,7 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from PIL import Image
+
+from tests.support import models
 
 MAIN = Path(__file__).parents[2] / ".venv" / "bin" / "shardwise"
 VLLM = ["generator.engine=vllm", f"generator.python={sys.executable}"]
@@ -44,7 +48,7 @@ def test_prompts_with_images(runs, tiny, host, tp):
         "import sys\nfor part in ('meta', 'autograd'): sys.modules[f'torchvision._{part}_registrations'] = sys"
     )
     (python := runs.root / "python").write_text(
-        f'#!/bin/sh\nPYTHONPATH={runs.root}:{sys.prefix}/vision exec {sys.executable} "$@"'
+        f'#!/bin/sh\nPYTHONPATH={runs.root}:{sys.prefix}/vision:$PYTHONPATH exec {sys.executable} "$@"'
     )
     python.chmod(0o700)
     for name, size in (("a.png", (56, 112)), ("b.png", (140, 84))):
@@ -54,6 +58,30 @@ def test_prompts_with_images(runs, tiny, host, tp):
     result = shardwise(runs, host, "train", *settings)
     assert result.returncode == 0, result.stderr
     assert all(line["logprob_gap"] < 1e-4 < line["grad_norm"] for line in runs.lines("run"))
+
+
+def save_qwen3_next(folder):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
+    sizes |= {"shared_expert_intermediate_size": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 2}
+    counts |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 2, "vocab_size": 90}
+    layers = ["linear_attention", "full_attention"]
+    config = transformers.Qwen3NextConfig(**sizes, **counts, layer_types=layers, eos_token_id=1)
+    torch.manual_seed(0)
+    transformers.Qwen3NextForCausalLM(config).bfloat16().save_pretrained(folder)
+    models.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("architecture", ["glm4_moe", pytest.param("qwen3_next", marks=pytest.mark.all_pairs)])
+def test_a_model_that_vllm_keeps_partly_in_float32_trains_in_bfloat16(runs, tiny, host, architecture):
+    if architecture == "qwen3_next":
+        folder = save_qwen3_next(runs.root / "model")
+    else:
+        folder = tiny(architecture, intermediate_size=128, moe_intermediate_size=64)
+    result = shardwise(runs, host, "train", f"model.path={folder}", "model.dtype=bfloat16")
+    assert result.returncode == 0, result.stderr
+    assert max(line["logprob_gap"] for line in runs.lines("run")) < 0.05
 
 
 @pytest.mark.all_pairs

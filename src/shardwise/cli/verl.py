@@ -23,7 +23,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from shardwise.run.folder import CHECKPOINTS
+    from shardwise.run.checkpoints import CHECKPOINTS
 
     given = Arguments(options.settings)
     values = paths.resolve(parsing.read_mapping(translate(given)), Path())

@@ -61,7 +61,7 @@ def check_settings(engine_args: Mapping[str, Any], temperature: float, val_tempe
         log.warning("val.temperature=%g: vLLM samples at %g, its least above 0", val_temperature, _LEAST_TEMPERATURE)
 
 
-def check_on_accelerator(dtype: str, lora_rank: int) -> None:
+def check_on_accelerator(dtype: str, lora_rank: int | None) -> None:
     """The faults of a run whose vLLM is not on a CPU."""
     if lora_rank and dtype == "float32":
         raise InputError("lora.rank needs model.dtype=bfloat16 here: vLLM's LoRA kernels for a GPU take no float32")

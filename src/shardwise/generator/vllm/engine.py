@@ -1,9 +1,10 @@
 """vLLM as the generator of a run."""
 
 import logging
-import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.generator.connection import Connection
 from shardwise.generator.engine import Finished
 from shardwise.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
-from shardwise.generator.vllm import NAME
+from shardwise.generator.vllm import NAME, checks, environment
 from shardwise.generator.vllm.settings import DRIVEN, results_of
 from shardwise.memory import Holder, shared_files_unlinked
 from shardwise.model.build import cache_bytes_a_token, on_meta
@@ -26,15 +27,9 @@ from shardwise.model.files import read_config
 from shardwise.model.lora import Adapters
 from shardwise.sync.subscriber import Subscriber
 
-_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",  # a replica's ranks are on one host; vLLM would ask a public DNS server
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # this process is its own already, and batches then repeat
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
 _CPU_CACHE_BYTES = range(256 << 20, 8 << 30)
+_SHARE_WHEN_SLEEPING, _SHARE_WHEN_ALONE = 0.7, 0.92  # of the device's memory; the second is vLLM's own default
+_OUT_OF_MEMORY = re.compile(r"Free memory on device|No available memory|available KV cache memory|Available memory on")
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 log = logging.getLogger(__name__)
@@ -43,12 +38,13 @@ log = logging.getLogger(__name__)
 class VllmEngine:
     def __init__(self, setup: GeneratorSetup) -> None:
         device.put_first(setup.devices)
-        os.environ.update({**_ENVIRONMENT, **os.environ})
-        if "VLLM_PLUGINS" in os.environ:
-            os.environ["VLLM_PLUGINS"] += f",{NAME}"
+        invariant = setup.deterministic and device.kind() != "cpu"
+        self._cache_claim = environment.set_variables(setup.name, batch_invariant=invariant)
         self._vllm = extras.load(
             "vllm", "vllm", "generator.engine=vllm, unless generator.python names one that has it,"
         )
+        for notice in checks.check_version(self._vllm.__version__):
+            log.warning("%s", notice)
         self._setup, arguments = setup, _arguments(setup)
         try:
             with shared_files_unlinked():
@@ -56,12 +52,12 @@ class VllmEngine:
         except ShardwiseError:
             raise
         except (TypeError, ValueError) as error:
-            raise InputError(f"vLLM refused its arguments (generator.engine_args): {error}") from None
+            raise _explain_refusal(error, setup) from None
         self._asleep: set[str] = set()
         self._restricted: object = None
         self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
         if arguments["load_format"] == NAME:
-            for notice in self._on_ranks("prepare", setup.name, setup.budget, "auto")[0]:
+            for notice in self._on_ranks("prepare", setup.name, setup.budget, setup.transport)[0]:
                 log.warning("%s", notice)
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
@@ -104,6 +100,7 @@ class VllmEngine:
         if self._asleep != {"weights", "kv_cache"}:
             if self._asleep:
                 self._wake("kv_cache")  # vLLM sleeps only from being wholly awake
+            self._on_ranks("suspend", not self._lora)
             self._llm.sleep(level=1 if self._lora else 2)
             self._asleep = {"weights", "kv_cache"}
 
@@ -157,7 +154,9 @@ class _Lora:
         self._engine = llm.llm_engine
         self._adapters = Adapters(on_meta(setup.model.path, dtype), setup.lora, dtype)
         materialise(self._adapters, device.HOST)
-        self.connection = Connection(lambda at: Subscriber(self._adapters, at, budget=setup.budget, name=setup.name))
+        self.connection = Connection(
+            partial(Subscriber, self._adapters, budget=setup.budget, transport=setup.transport, name=setup.name)
+        )
         self.request: Any = None
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
@@ -178,8 +177,8 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
     on, settings = device.current(), setup.generator
     dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.from_files or setup.lora.rank
     chosen: dict[str, Any] = {"max_model_len": setup.longest, "enable_prefix_caching": True, "use_tqdm_on_load": False}
-    if setup.model.context:
-        chosen["hf_overrides"] = {"max_position_embeddings": setup.model.context}
+    if on != device.HOST:
+        checks.check_on_accelerator(device.dtype_name(dtype), setup.lora.rank)
     if settings.batch:
         chosen["max_num_seqs"] = settings.batch
     if on == device.HOST:  # where it would take most of the RAM
@@ -187,12 +186,14 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
         least, most = _CPU_CACHE_BYTES.start, _CPU_CACHE_BYTES.stop
         cache = max(least, 2 * wanted, min(most, wanted * (settings.batch or BUILTIN_BATCH)))
         chosen |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
-    elif setup.sleeps:
-        chosen |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.7}
+    else:
+        chosen |= _memory_arguments(setup, on)
     if setup.lora.rank:
         largest = next((rank for rank in _LORA_RANKS if rank >= setup.lora.rank), setup.lora.rank)
         chosen |= {"enable_lora": True, "max_lora_rank": largest}
     chosen |= settings.engine_args
+    if setup.model.context:
+        chosen["hf_overrides"] = {"max_position_embeddings": setup.model.context, **chosen.get("hf_overrides", {})}
     if on == device.HOST and not chosen["enforce_eager"]:
         log.warning("enforce_eager stays on: on a CPU, a compiled graph would keep the first weights")
         chosen["enforce_eager"] = True
@@ -206,6 +207,26 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
         "load_format": "auto" if own_files else NAME,
         "model_loader_extra_config": {} if own_files else DRIVEN,
     }
+
+
+def _memory_arguments(setup: GeneratorSetup, on: torch.device) -> dict[str, Any]:
+    """vLLM is told a share of all the accelerator's memory, for its weights, activations and cache together."""
+    chosen: dict[str, Any] = {}
+    if setup.sleeps:
+        chosen = {"enable_sleep_mode": True, "gpu_memory_utilization": _SHARE_WHEN_SLEEPING}
+    if setup.memory is not None:
+        most = _SHARE_WHEN_SLEEPING if setup.sleeps else _SHARE_WHEN_ALONE
+        chosen["gpu_memory_utilization"] = min(most, setup.memory / device.total_bytes(on))
+    return chosen
+
+
+def _explain_refusal(error: Exception, setup: GeneratorSetup) -> ShardwiseError:
+    """vLLM raises the same error for a bad argument, a model that it cannot run, and too little memory."""
+    if _OUT_OF_MEMORY.search(str(error)):
+        return RunError(f"vLLM has too little memory; its settings go in generator.engine_args. It says: {error}")
+    if setup.generator.engine_args:
+        return InputError(f"vLLM refused the model or its arguments (generator.engine_args): {error}")
+    return InputError(f"vLLM refused the model: {error}")
 
 
 def _end_of(completion: Any, sampling: Sampling) -> tuple[list[int], list[float], StopReason]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shardwise.adapters.shard import Shard
+from shardwise import device
 from shardwise.errors import InputError
 from shardwise.generator.connection import Connection
 from shardwise.generator.settings import Pulled
 from shardwise.generator.vllm import NAME
-from shardwise.generator.vllm.weights import Weights
+from shardwise.generator.vllm.weights.base import Weights
 from shardwise.sizes import parse_budget
 from shardwise.sync.subscriber import Subscriber
 from shardwise.sync.transfer import Round
@@ -29,21 +29,34 @@ class Rank:
         if (weights := self._weights) is None:
             raise InputError(f"vLLM must be started with the load format {NAME}")
         budget = parse_budget(budget)
-        name, notices = f"{name} rank {self._number}", weights.check(budget)
-        self._connection = Connection(partial(_Subscriber, weights, budget=budget, transport=transport, name=name))
+        name, notices = f"{name} rank {self._number}", weights.notices(budget)
+        subscribe = partial(_Subscriber, weights, self._begin, budget=budget, transport=transport, name=name)
+        self._connection = Connection(subscribe)
         return notices
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         assert self._connection and self._weights
-        with self._weights.renewing():
-            pulled = self._connection.pull(address, version, timeout)
-            self._renewed = False
+        with torch.no_grad():
+            try:
+                pulled = self._connection.pull(address, version, timeout)
+            except BaseException:
+                self._weights.abandon()
+                raise
+            self._weights.finish()
+        _finish_queued_work()
         self._renewed = True
         return pulled
 
     def holds(self) -> str | None:
         subscriber = self._connection.subscriber if self._connection else None
         return str(subscriber._holds) if subscriber and subscriber.whole and self._renewed else None
+
+    def suspend(self, loses_weights: bool) -> None:
+        """Before a sleep, which takes away the pages that a transport may have registered."""
+        if loses_weights:
+            self._renewed = False
+        if self._connection:
+            self._connection.suspend()
 
     def disconnect(self) -> None:
         if self._connection:
@@ -56,15 +69,27 @@ class Rank:
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._model.parameters())
 
+    def _begin(self) -> None:
+        assert self._weights
+        self._renewed = False
+        self._weights.begin()
+        _finish_queued_work()  # transports write on streams of their own
+
 
 class _Subscriber(Subscriber):
-    def __init__(self, weights: Weights, address: str, **options: Any) -> None:
-        self._weights = weights
-        state: dict[str, list[Shard]] = weights.in_place()
-        super().__init__(state, address, **options)
+    def __init__(self, weights: Weights, begin: Callable[[], None], address: str, **options: Any) -> None:
+        self._weights, self._begin = weights, begin
+        super().__init__(weights.in_place(), address, **options)
+
+    def _begin_writing(self) -> None:
+        self._begin()
 
     def _plan_rounds(self) -> tuple[list[Round], int]:
         return self._weights.rounds(self._budget)
+
+
+def _finish_queued_work() -> None:
+    device.synchronize({device.current()} - {device.HOST})
 
 
 def _restricted(
