@@ -17,7 +17,7 @@ COMMANDS = {
     "getent": "echo 127.0.0.1",
     "srun": "true",
     "python": "echo token",
-    "shardwise": "trap 'sleep 0.1; exit 75' USR1 TERM; sleep 0.3; touch started; for _ in {1..600}; do sleep 0.05; done",
+    "shardwise": "trap 'sleep 0.1; exit 75' USR1 TERM; sleep 0.3; touch started; for _ in {1..300}; do sleep 0.1; done",
 }
 
 
