@@ -1,8 +1,11 @@
 """Every error that shardwise raises, split by what the caller does next."""
 
-import os
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the layout core imports this module, and may not import os
+    from os import PathLike
 
 _SCHEME = r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]*:"  # with fsspec's chains, as in `simplecache::s3:`
 
@@ -45,8 +48,9 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
-def refuse_url(path: str | os.PathLike[str], name: str) -> None:
+def refuse_url(path: "str | PathLike[str]", name: str) -> None:
     """Raise if `path` is a URL, which would become a local folder such as `s3:`. `name` is its key or argument."""
-    slashes = "//" if isinstance(path, str) else "/"  # a `Path` has already made one slash of the two
-    if re.match(_SCHEME + slashes, os.fspath(path)):
+    # A `Path` has already made one slash of the two.
+    text, slashes = (path, "//") if isinstance(path, str) else (path.__fspath__(), "/")
+    if re.match(_SCHEME + slashes, text):
         raise InputError(f"{name}: {path} is a URL, and only a path is supported; mount the store, or copy the files")
