@@ -6,7 +6,10 @@ import logging
 import os
 import re
 import zlib
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from shardwise.errors import InputError
 from shardwise.sizes import format_bytes
@@ -15,6 +18,7 @@ _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.B
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FENCE = re.compile(r"\s*```\w* *\n")
 _GZIP = b"\x1f\x8b"
+_BLOCK_BYTES = 1 << 24
 _MOST_EXPANSION, _HARMLESS_BYTES = 500, 256 << 20
 
 log = logging.getLogger(__name__)
@@ -26,22 +30,36 @@ def is_bomb(unpacked_bytes: int, stored_bytes: int) -> bool:
 
 def read_text(path: Path, most_bytes: int) -> str:
     """The file's text, unpacked if it is gzipped, with Unix line ends."""
-    too_large = InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}")
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > most_bytes:
-                raise too_large
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file
+                raise _too_large(path, most_bytes)
+            packed = file.peek(2)[:2] == _GZIP
+            if packed and file.seekable():  # measured first, so that one past a limit takes no memory
+                deque(_blocks(path, file, most_bytes, packed=True), maxlen=0)
+                file.seek(0)
             data = bytearray()
-            while len(data) <= most_bytes and (block := source.read(1 << 24)):
+            for block in _blocks(path, file, most_bytes, packed=packed):
                 data += block
-                if is_bomb(len(data), file.tell() if file.seekable() else len(data)):
-                    raise InputError(f"{path} unpacks to over {_MOST_EXPANSION} times its size, which is the limit")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > most_bytes:
-        raise too_large
     return _decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _blocks(path: Path, file: BinaryIO, most_bytes: int, *, packed: bool) -> Iterator[bytes]:
+    source = gzip.GzipFile(fileobj=file) if packed else file
+    nbytes = 0
+    while block := source.read(_BLOCK_BYTES):
+        nbytes += len(block)
+        if nbytes > most_bytes:
+            raise _too_large(path, most_bytes)
+        if is_bomb(nbytes, file.tell() if file.seekable() else nbytes):
+            raise InputError(f"{path} unpacks to over {_MOST_EXPANSION} times its size, which is the limit")
+        yield block
+
+
+def _too_large(path: Path, most_bytes: int) -> InputError:
+    return InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}")
 
 
 def _decode(path: Path, data: bytearray) -> str:
@@ -69,6 +87,11 @@ def unfenced(text: str) -> str:
     if (opening := _FENCE.match(text)) and (body := text.rstrip()).endswith("\n```"):
         return "\n" * opening[0].count("\n") + body[opening.end() : -len("```")]
     return text
+
+
+def encodable(text: str) -> str:
+    """With any half of a surrogate pair written out, so that it can be sent and saved."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:

@@ -137,9 +137,9 @@ BEYOND_A_LIMIT = {
 }
 
 
-def under_a_memory_cap(function, *arguments):
+def under_a_memory_cap(function, *arguments, room=1 << 30):
     used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()  # noqa: PTH123, SIM115
-    resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (used + room,) * 2)
     return function(*arguments)
 
 
@@ -152,8 +152,8 @@ def test_past_a_limit_a_file_is_refused_in_little_memory(tmp_path, message):
 
 def test_an_image_is_checked_without_being_decoded():
     with pytest.raises(InputError, match="row 1: the image has more than the limit of 80,000,000 pixels"):
-        images.read(huge_image(), "row 1")
+        images.check(huge_image(), "row 1")
     with pytest.raises(InputError, match="not a whole image file"):
-        images.read(b"text", "row 1")
+        images.check(b"text", "row 1")
     with pytest.raises(InputError, match="an image is a file's path"):
         images.locate("http://127.0.0.1/a.png", None, "row 1")

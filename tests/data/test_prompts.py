@@ -87,6 +87,6 @@ def test_an_overlong_prompt_far_into_a_file_is_refused():
 
 def test_short_prompts_of_a_large_file_are_not_tokenised():
     renderer = Renderer(models.tokenizer(), DataSettings("p"))
-    with mock.patch.object(renderer, "text", wraps=renderer.text) as rendered:
-        fit([Example("", f"{at}+1", None, {}) for at in range(20_000)], renderer, Limit(100, ""), "refuse")
-    assert rendered.call_count < 1100
+    with mock.patch.object(renderer, "render", wraps=renderer.render) as rendered:
+        fit([Example("", f"{at}+1", None, {}) for at in range(5_000)], renderer, Limit(100, ""), "refuse")
+    assert sum(len(call.args[0]) for call in rendered.call_args_list) < 1100

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import extras
-from shardwise.data import limits
+from shardwise.data import arrow_values, limits
 from shardwise.data.settings import DATASET_PREFIX
 from shardwise.errors import InputError, listed
 from shardwise.sizes import format_bytes
@@ -16,14 +16,16 @@ _ROWS_AT_ONCE = 64  # few, as a value that a file stores once is copied for each
 
 def read_parquet(path: Path) -> list[tuple[str, Any]]:
     parquet = extras.load("pyarrow.parquet", "parquet", f"reading {path}")
+    from pyarrow import ArrowException
+
     try:
         file = parquet.ParquetFile(path)
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         _check_size(str(path), sum(group.total_byte_size for group in groups), path.stat().st_size)
         return _rows(str(path), file.iter_batches(_ROWS_AT_ONCE, use_threads=False), path.stat().st_size)
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ArrowException) as error:
         raise InputError(f"{path} is not a whole parquet file: {error}") from None
 
 
@@ -47,6 +49,8 @@ def read_dataset(source: str) -> tuple[list[tuple[str, Any]], list[Path]]:
 
 
 def _rows(name: str, batches: Iterable[Any], stored_bytes: int) -> list[tuple[str, Any]]:
+    import pyarrow
+
     rows: list[tuple[str, Any]] = []
     nbytes = 0
     for batch in batches:
@@ -54,8 +58,21 @@ def _rows(name: str, batches: Iterable[Any], stored_bytes: int) -> list[tuple[st
         for at in range(len(batch) if batch.nbytes > limits.MAX_ROW_BYTES else 0):
             if batch.slice(at, 1).nbytes > limits.MAX_ROW_BYTES:
                 raise limits.too_large(f"{name}, row {len(rows) + at + 1}")
-        rows += [(f"{name}, row {number}", row) for number, row in enumerate(batch.to_pylist(), len(rows) + 1)]
+        try:
+            convert = arrow_values.converter(pyarrow.struct(list(batch.schema)))
+            for stored in _stored_rows(batch):
+                rows.append((f"{name}, row {len(rows) + 1}", convert(stored)))
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise InputError(f"{name}, row {len(rows) + 1}: {error}") from None
     return rows
+
+
+def _stored_rows(batch: Any) -> Iterable[dict[str, Any]]:
+    """If one cannot be made, as when its text is not UTF-8, those before it still come, so that it can be named."""
+    try:
+        return list(batch.to_pylist())
+    except (ValueError, OverflowError):
+        return (batch.slice(at, 1).to_pylist()[0] for at in range(len(batch)))
 
 
 def _check_size(name: str, nbytes: int, stored_bytes: int) -> None:

@@ -1,158 +1,186 @@
-"""Find the prompt, the answer, the source and the images in each row."""
+"""Make an example of each row: its prompt, answer, source, images, and variables for the chat template."""
 
-import contextlib
 import gc
-import json
 import logging
-import unicodedata
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from shardwise.data import images
-from shardwise.data.files import read_rows
+from shardwise.data import arrow_values, conversations, images, values
+from shardwise.data.columns import Columns, choose, names_for
+from shardwise.data.conversations import Messages
+from shardwise.data.files import Rows, read_rows
 from shardwise.data.images import Stored
 from shardwise.data.json_rows import TypedFloat
 from shardwise.data.settings import DATASET_PREFIX, DataSettings
-from shardwise.errors import InputError, listed
+from shardwise.data.tables import Expected
+from shardwise.errors import InputError
+from shardwise.text import encodable
 
-ROLES = ("system", "user", "assistant", "tool")
-_USUAL_NAMES = {
-    "prompt": ("question", "problem", "messages"),
-    "answer": ("solution", "reward_model.ground_truth"),
-    "images": ("image",),
-    "data_source": (),
-}
-
-Messages = list[dict[str, Any]]
+_OPTIONS_COLUMN = "chat_template_kwargs"  # TRL's name for an object of variables
+_LISTS_OF_OBJECTS = ("tools", "documents")
+_NO_VARIABLES: Mapping[str, Any] = MappingProxyType({})
 
 log = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
     where: str
-    prompt: str | Messages  # each image's place is marked in the text
+    prompt: str | Messages  # as a reward sees it: parts are joined, and each image's place is marked in the text
     answer: Any  # a number is text here, as it was typed
     row: dict[str, Any]
     source: str = ""
     images: tuple[Stored, ...] = ()
     raw_answer: Any = None
+    in_parts: Messages | None = None  # the prompt, if it has parts or images
+    variables: Mapping[str, Any] = _NO_VARIABLES  # for the template
+
+    @property
+    def messages(self) -> Messages:
+        """The prompt, as a chat template takes it."""
+        if self.in_parts is not None:
+            return self.in_parts
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
     def for_reward(self) -> dict[str, Any]:
-        return {**self.row, "prompt": self.prompt, **({} if self.raw_answer is None else {"answer": self.raw_answer})}
+        row = {**self.row, "prompt": self.prompt}
+        if self.raw_answer is not None:
+            row["answer"] = self.raw_answer
+        return values.with_fields(self.row, row)
 
 
 class Examples(NamedTuple):
     examples: list[Example]
     files: list[Path]
-
-
-class _Columns(NamedTuple):
-    prompt: str
-    answer: str | None
-    images: str | None
-    source: str | None
+    columns: set[str]  # that a reward finds in any row
 
 
 def read_examples(sources: Sequence[str], settings: DataSettings) -> Examples:
-    names = {settings.prompt_column.lower(), *_USUAL_NAMES.get(settings.prompt_column, ())}
-    found = Examples([], [])
+    found = Examples([], [], set())
     collecting = gc.isenabled()
     gc.disable()  # it would walk all the rows again and again, and free none
     try:
         for source in sources:
-            rows, files = read_rows(source, lambda cells: not names.isdisjoint(map(_plain, cells)))
-            columns = _choose_columns(source, [row for _, row in rows], settings)
-            path = Path(source.removeprefix(DATASET_PREFIX))
-            name, beside = path.name.partition(".")[0], path.parent
-            found.examples.extend(_example(where, row, columns, name, beside) for where, row in rows)
-            found.files.extend(files)
+            _add_source(found, source, settings)
+    except MemoryError:
+        found.examples.clear()
+        raise InputError(f"{source} does not fit in the memory that this process may use") from None
     finally:
         if collecting:
             gc.enable()
     return found
 
 
-def _choose_columns(source: str, rows: list[dict[str, Any]], settings: DataSettings) -> _Columns:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    inner = [f"{name}.{key}" for name, value in rows[0].items() if isinstance(value, dict) for key in value]
-
-    def find(key: str, usual: str) -> str | None:
-        wanted: str = getattr(settings, f"{key}_column")
-        if wanted in columns or wanted in inner:
-            return wanted
-        for names in ((wanted.lower(),), _USUAL_NAMES[usual] if wanted == usual else ()):
-            found = [column for column in (*columns, *inner) if _plain(column) in names]
-            if len(found) > 1:
-                raise InputError(f"{source}: any of {listed(found)} could be the {key}; set data.{key}_column")
-            if found:
-                log.info("%s: the %s is taken from the column %r", source, key, found[0])
-                return found[0]
-        if key == "prompt" or wanted != usual:
-            raise InputError(f"{source} has no column {wanted!r}, only {listed(columns):.500}; set data.{key}_column")
-        return None
-
-    prompt = find("prompt", "prompt")
-    assert prompt
-    return _Columns(prompt, find("answer", "answer"), find("image", "images"), find("source", "data_source"))
+def _add_source(found: Examples, source: str, settings: DataSettings) -> None:
+    rows = read_rows(source, Expected(names_for(settings.prompt_column), names_for(settings.answer_column)))
+    columns = choose(source, [row for _, row in rows.rows], settings)
+    if rows.from_arrow:
+        _restore_integers(source, rows, columns)
+    columns = columns._replace(variables=_usable_variables(source, rows, columns))
+    path = Path(source.removeprefix(DATASET_PREFIX))
+    name = encodable(path.name.partition(".")[0])
+    beside = path.parent
+    found.examples.extend(_example(where, row, columns, name, beside) for where, row in rows.rows)
+    found.files.extend(rows.files)
+    found.columns.add("prompt")
+    if columns.answer:
+        found.columns.add("answer")
+    for _, row in rows.rows:
+        found.columns.update(row, getattr(row, "nulls", ()))
 
 
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip(" .:").lower()
+def _restore_integers(source: str, rows: Rows, columns: Columns) -> None:
+    """Only in the columns whose numbers are spelled out, where 4.0 is not 4."""
+    for column in filter(None, (columns.prompt, columns.answer, *columns.variables.values())):
+        cells = arrow_values.narrowed([values.look_up(row, column) for _, row in rows.rows])
+        if cells is None:
+            continue
+        log.info("%s: %r holds whole numbers among floats, and they are read as integers", source, column)
+        for (_, row), cell in zip(rows.rows, cells, strict=True):
+            if cell is not None:
+                values.replace(row, column, cell)
 
 
-def _cell(row: dict[str, Any], column: str | None) -> Any:
-    if column is None or column in row:
-        return row.get(column or "")
-    outer, _, inner = column.partition(".")
-    return value.get(inner) if isinstance(value := row.get(outer), dict) else None
+def _usable_variables(source: str, rows: Rows, columns: Columns) -> dict[str, str]:
+    """A column called `tools` or `documents` that holds no objects at all is about something else."""
+    usable = {}
+    for name, column in columns.variables.items():
+        cells = [cell for _, row in rows.rows if (cell := values.look_up(row, column)) not in (None, "", [], "[]")]
+        if name in _LISTS_OF_OBJECTS and cells and not any(map(_lists_objects, cells)):
+            log.warning("%s: the column %r holds no lists of objects, so the template does not get it", source, column)
+        else:
+            usable[name] = column
+    return usable
 
 
-def _example(where: str, row: dict[str, Any], columns: _Columns, file_name: str, beside: Path) -> Example:
-    prompt, answer = _cell(row, columns.prompt), _cell(row, columns.answer)
-    if prompt in (None, "", []) or (isinstance(prompt, str) and prompt.isspace()):
+def _lists_objects(cell: object) -> bool:
+    if isinstance(cell, list):
+        return any(isinstance(values.structured(item), dict) for item in cell)
+    return isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell) is not None
+
+
+def _example(where: str, row: dict[str, Any], columns: Columns, file_name: str, beside: Path) -> Example:
+    cell = values.look_up(row, columns.prompt)
+    if cell in (None, "", []) or (isinstance(cell, str) and cell.isspace()):
         raise InputError(f"{where}: the column {columns.prompt!r} is missing or empty")
-    pictures = _listed_in(row.pop(columns.images, None)) if columns.images else []  # a reward does not get them
-    if isinstance(prompt, str) and prompt.startswith("[") and '"role"' in prompt:
-        prompt = _listed_in(prompt) if all(isinstance(each, dict) for each in _listed_in(prompt)) else prompt
-    if not isinstance(prompt, str):
-        try:
-            prompt = [_message(each, pictures) for each in prompt]
-        except (TypeError, KeyError):
-            raise InputError(
-                f"{where}: {columns.prompt!r} must be a string, or messages with a role and content"
-            ) from None
-    stored = tuple(images.locate(each, beside, where) for each in pictures) if pictures else ()
-    source = str(_cell(row, columns.source) or file_name) if columns.source else file_name
-    return Example(where, prompt, answer if type(answer) is str else _as_typed(answer), row, source, stored, answer)
+    prompt = conversations.read(cell, f"{where}: {columns.prompt!r}")
+    if isinstance(cell, list):  # its null keys then do not depend on the file's format
+        values.replace(row, columns.prompt, prompt)
+    answer = values.look_up(row, columns.answer) if columns.answer else None
+    source = str((columns.source and values.look_up(row, columns.source)) or file_name)
+    variables = _variables(where, row, columns) if columns.variables else _NO_VARIABLES
+    values.check_unicode(prompt, "the prompt", where)
+    values.check_unicode(answer, "the answer", where)
+    values.check_unicode(source, "the source", where)
+    example = Example(where, prompt, _as_typed(answer), row, source, (), answer, None, variables)
 
-
-def _listed_in(cell: object) -> list[Any]:
-    """A table's cell holds a list as JSON."""
-    if isinstance(cell, str) and cell.startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    return list(cell) if isinstance(cell, list) else [cell] if cell else []
-
-
-def _message(message: Any, pictures: list[Any]) -> dict[str, Any]:
-    """Templates compare roles exactly, and most pass over a message whose role they do not know."""
-    role, content = message["role"], message["content"]
-    if isinstance(content, list):
-        for part in content:
-            if part["type"] not in ("text", "image", "image_url"):
-                raise TypeError
-            pictures += [part] if part["type"] != "text" and any(part[key] for key in part if key != "type") else []
-        content = "".join(part["text"] if part["type"] == "text" else images.MARKER for part in content)
-    if not isinstance(content, str) or not isinstance(role, str):
-        raise TypeError
-    if role not in ROLES and _plain(role) in ROLES:
-        role = _plain(role)
-    return (
-        message
-        if role is message["role"] and content is message["content"]
-        else {**message, "role": role, "content": content}
+    listed = _take_images(row, columns.images) if columns.images else []
+    if not listed and (isinstance(prompt, str) or all(conversations.parts_of(each) is None for each in prompt)):
+        return example
+    messages, pictures = conversations.place_images(example.messages, listed, where)
+    return example._replace(
+        prompt=prompt if isinstance(prompt, str) else conversations.flattened(prompt),
+        images=tuple(images.locate(each, beside, where) for each in pictures),
+        in_parts=messages,
     )
+
+
+def _take_images(row: dict[str, Any], column: str) -> list[Any]:
+    """They leave the row, as a reward does not get them."""
+    cell = values.structured(values.look_up(row, column))
+    values.replace(row, column, None)
+    if isinstance(cell, list):
+        return cell
+    return [cell] if cell else []
+
+
+def _variables(where: str, row: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    variables = {}
+    for name, column in columns.variables.items():
+        cell = values.structured(values.look_up(row, column))
+        if cell is None or cell == "":
+            continue
+        if name in _LISTS_OF_OBJECTS:
+            variables[name] = _list_of_objects(cell, f"{where}: {column!r}")
+        elif name != _OPTIONS_COLUMN:
+            variables[name] = cell
+        elif isinstance(cell, dict):
+            variables.update(cell)
+        else:
+            raise InputError(f"{where}: {column!r} must be an object, with a key for each variable")
+    values.check_unicode(variables, "a variable for the template", where)
+    return variables
+
+
+def _list_of_objects(cell: object, what: str) -> list[dict[str, Any]]:
+    items = list(map(values.structured, cell)) if isinstance(cell, list) else None
+    if items is None or not all(isinstance(item, dict) for item in items):
+        raise InputError(
+            f"{what} must be a list of objects, or valid JSON for one; or take it out of data.template_columns"
+        )
+    return items
 
 
 def _as_typed(answer: object) -> object:
@@ -160,4 +188,4 @@ def _as_typed(answer: object) -> object:
         return str(answer).lower()
     if isinstance(answer, TypedFloat):
         return answer.text
-    return answer if answer is None or isinstance(answer, str | list | dict) else str(answer)
+    return str(answer) if isinstance(answer, int | float) else answer

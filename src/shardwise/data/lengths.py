@@ -1,23 +1,25 @@
-"""Find the overlong prompts without tokenising a large file.
+"""Find the prompts that are overlong or cannot be rendered, without tokenising a large file.
 
 A text has no more tokens than bytes. So only a row whose bytes, with its template's and its images'
 tokens, might pass the limit needs an exact count.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from shardwise.data import images
+from shardwise.data import conversations, images, templates
 from shardwise.data.examples import Example
 from shardwise.data.prompts import Renderer
 from shardwise.errors import InputError
 
 _ALWAYS_COUNTED = 1024
+_ALWAYS_RENDERED = 50_000  # beyond these, a lone question is taken to render as the others did
 _TOKENISED_AT_ONCE = 1024
 _SLACK = 8  # tokens, for the seams between a template and a text
 _MOST_BYTES_A_TOKEN = 256  # a text beyond that is overlong, and tokenising it could take gigabytes
 _WORTH_A_NOTICE = 20_000
+_STAND_IN = "x{}x"
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +35,28 @@ class Fitted(NamedTuple):
     overlong: int
 
 
+class _Frame(NamedTuple):
+    """What a template adds to the texts of a conversation."""
+
+    tokens: int
+    repeats: int  # the most times that it shows one text
+
+
 def fit(examples: list[Example], renderer: Renderer, limit: Limit, overlong: str) -> Fitted:
     """Refuses or drops the overlong ones; or counts them, to be truncated when they are used."""
-    frames: dict[object, int] = {}
+    frames: dict[Hashable, _Frame] = {}
     lengths, unsure = [], []
     for at, example in enumerate(examples):
         nbytes, frame = _measure(example)
+        if nbytes > _MOST_BYTES_A_TOKEN * limit.tokens:
+            lengths.append(nbytes)
+            continue
+        if at < _ALWAYS_RENDERED or len(example.messages) > 2 or renderer.spells_a_placeholder(example):
+            renderer.check(example)
         if frame not in frames:
-            frames[frame] = len(renderer.render([_emptied(example)])[0].tokens) + _SLACK
-        lengths.append(nbytes + frames[frame])
-        if (at < _ALWAYS_COUNTED or lengths[-1] > limit.tokens) and nbytes <= _MOST_BYTES_A_TOKEN * limit.tokens:
+            frames[frame] = _frame(example, renderer)
+        lengths.append(nbytes * frames[frame].repeats + frames[frame].tokens)
+        if at < _ALWAYS_COUNTED or lengths[-1] > limit.tokens:
             unsure.append(at)
     if len(unsure) > _WORTH_A_NOTICE:
         log.info("counting the tokens of %d prompts that might be longer than %d", len(unsure), limit.tokens)
@@ -78,24 +92,32 @@ def _count(examples: Sequence[Example], renderer: Renderer) -> list[int]:
     return [len(prompt.tokens) for prompt in renderer.render(examples)]
 
 
-def _measure(example: Example) -> tuple[int, object]:
-    """Its bytes, and all else that its number of tokens depends on."""
-    prompt = example.prompt
+def _measure(example: Example) -> tuple[int, Hashable]:
+    """The bytes of its texts, and all else that its number of tokens depends on."""
+    if isinstance(example.prompt, str) and not example.images and not example.variables:
+        return len(example.prompt.encode()), None
+    nbytes, rest = 0, []
+    for message in example.messages:
+        nbytes += len(str(message["content"]).encode())
+        rest += [value for key, value in message.items() if key not in ("role", "content")]
+    extras = hash(repr([rest, example.variables]))  # a template may spell these at any length
+    sizes = tuple(images.check(each, example.where) for each in example.images)
+    return nbytes, (type(example.prompt), templates.shape(example.messages), extras, sizes)
+
+
+def _frame(example: Example, renderer: Renderer) -> _Frame:
+    stand_ins = [_STAND_IN.format(at) for at in range(len(example.messages))]
+    emptied = []
+    for message, stand_in in zip(example.messages, stand_ins, strict=True):
+        if isinstance(message["content"], str):
+            message = {**message, "content": stand_in}
+        elif (parts := conversations.parts_of(message)) is not None:
+            content = [{**part, "text": stand_in} if part["type"] == "text" else part for part in parts]
+            message = {**message, "content": content}
+        emptied.append(message)
+    prompt = stand_ins[0] if isinstance(example.prompt, str) else emptied
     try:
-        if isinstance(prompt, str):
-            nbytes, roles = len(prompt.encode()), None
-        else:
-            nbytes = sum(len(str(value).encode()) for message in prompt for value in message.values())
-            roles = tuple(message["role"] for message in prompt)
-    except UnicodeEncodeError:
-        raise InputError(f"{example.where}: the prompt has half of a surrogate pair") from None
-    return nbytes, (
-        roles,
-        *(images.read(each, example.where)[1] for each in example.images),
-    ) if example.images else roles
-
-
-def _emptied(example: Example) -> Example:
-    if isinstance(example.prompt, str):
-        return example._replace(prompt="x")
-    return example._replace(prompt=[{**each, "content": f"x{at}x"} for at, each in enumerate(example.prompt)])
+        ((text, tokens, _),) = renderer.render([example._replace(prompt=prompt, in_parts=emptied)])
+    except InputError:  # a template may ask something of a text, and then the row itself must be tried
+        ((text, tokens, _),) = renderer.render([example])
+    return _Frame(len(tokens) + _SLACK, max(1, *map(text.count, stand_ins)))

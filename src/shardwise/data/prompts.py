@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
-
-from shardwise.data import images
-from shardwise.data.examples import ROLES, Example, Messages
+from shardwise.data import images, values
+from shardwise.data.conversations import Messages
+from shardwise.data.examples import Example
 from shardwise.data.settings import DataSettings
+from shardwise.data.templates import Template
 from shardwise.errors import InputError
 from shardwise.text import read_text
 
 _MAX_TEMPLATE_BYTES = 1 << 20
 # `apply_chat_template` would take these as its own arguments, and not pass them to the template.
 _NOT_OPTIONS = {"tokenize", "chat_template", "conversation", "add_generation_prompt", "return_tensors", "return_dict"}
+_IDLE_OPTIONS = {"padding", "truncation", "max_length", "tokenizer_kwargs"}
+_CONTINUE, _SANITISE = "continue_final_message", "sanitize_control_tokens"
 
 Expand = Callable[[str, Sequence[bytes]], list[int]]
 """A vision-language model's tokens for a text and its images."""
@@ -30,11 +32,17 @@ class Prompt(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, settings: DataSettings, expand: Expand | None = None) -> None:
+    """`placeholder_ids` are the tokens that stand for images."""
+
+    def __init__(
+        self, tokenizer: Any, settings: DataSettings, expand: Expand | None = None, placeholder_ids: Sequence[int] = ()
+    ) -> None:
         self._tokenizer, self._settings, self._expand = tokenizer, settings, expand
+        self._placeholders: list[str] = tokenizer.convert_ids_to_tokens(list(placeholder_ids))
         self._raw = settings.template == "raw"
         own = settings.template not in ("model", "raw")
-        self._template = read_text(Path(settings.template), _MAX_TEMPLATE_BYTES) if own else None
+        source = read_text(Path(settings.template), _MAX_TEMPLATE_BYTES) if own else None
+        self._template = Template(tokenizer, source, settings.template)
         if settings.template == "model" and not tokenizer.chat_template:
             log.info("the model has no chat template, so prompts are used as they are")
             self._raw = True
@@ -42,32 +50,37 @@ class Renderer:
             raise InputError("data.system and data.template_options need a chat template; set data.template")
         if reserved := _NOT_OPTIONS & settings.template_options.keys():
             raise InputError(f"data.template_options cannot set {min(reserved)}")
+        if idle := _IDLE_OPTIONS & settings.template_options.keys():
+            log.warning("data.template_options.%s has no effect; see data.max_prompt_tokens", min(idle))
+        by_default = getattr(tokenizer, _SANITISE, False)
+        self._sanitises = not self._raw and settings.template_options.get(_SANITISE, by_default)
         bos = tokenizer.bos_token_id
         self._bos = bos if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else None
 
     def text(self, example: Example) -> str:
         if example.images and not self._expand:
             raise InputError(f"{example.where} has images, but the model takes only text")
-        if self._raw:
-            if example.images or not isinstance(example.prompt, str):
-                what = "images" if example.images else "chat messages"
-                raise InputError(f"{example.where}: {what} need a template; set data.template")
-            return example.prompt
-        messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
-        if self._settings.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._settings.system}, *messages]
-        options = {"chat_template": self._template, "add_generation_prompt": True, **self._settings.template_options}
-        conversation = _in_parts(messages, example) if self._expand else messages
-        try:
-            text = str(self._tokenizer.apply_chat_template(conversation, tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{example.where}: the chat template ({self._settings.template}) failed: {error}"
-            ) from None
-        for message in messages:
-            if message["role"] not in ROLES and message["content"].strip() not in text:
-                raise InputError(f"{example.where}: the chat template leaves out the role {message['role']!r}")
-        return text
+        if not self._raw:
+            return self._template.text(*self._conversation(example), example.where)
+        if example.images or not isinstance(example.prompt, str):
+            what = "images" if example.images else "chat messages"
+            raise InputError(f"{example.where}: {what} need a template; set data.template")
+        if example.variables:
+            self._template.warn_once(example.where, f"with no template, {min(example.variables)} is left out")
+        return example.prompt
+
+    def check(self, example: Example) -> None:
+        """Raise what rendering it would, at less cost: it is tokenised only if that could fail."""
+        if self.spells_a_placeholder(example):
+            self.render([example])
+        else:
+            self.text(example)
+
+    def spells_a_placeholder(self, example: Example) -> bool:
+        if not self._placeholders:
+            return False
+        texts = values.texts_in([example.messages, dict(example.variables)])
+        return any(token in text for text in texts for token in self._placeholders)
 
     def render(self, examples: Sequence[Example]) -> list[Prompt]:
         """A template places its own special tokens. Raw text gets a BOS if the tokenizer adds one, and never two."""
@@ -75,11 +88,17 @@ class Renderer:
         encoded: list[list[int]] = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         prompts = []
         for example, text, tokens in zip(examples, texts, encoded, strict=True):
-            pictures = tuple(images.read(stored, example.where)[0] for stored in example.images)
-            if self._expand:
+            pictures = tuple(images.read(stored, example.where) for stored in example.images)
+            if self._sanitises and (sanitised := self._sanitised(example)) != tokens:
+                if pictures:
+                    raise InputError(
+                        f"{example.where}: a prompt with images spells out one of the model's control tokens"
+                    )
+                tokens = sanitised
+            elif self._expand:
                 try:
                     tokens = self._expand(text, pictures)
-                except (OSError, ValueError) as error:
+                except Exception as error:  # processors share no kind of error
                     raise InputError(f"{example.where}: the model's processor refused the prompt: {error}") from None
             if self._raw and self._bos is not None and tokens[:1] != [self._bos]:
                 tokens = [self._bos, *tokens]
@@ -95,17 +114,26 @@ class Renderer:
         tokens = prompt.tokens[:start] + prompt.tokens[len(prompt.tokens) - (limit - start) :]
         return Prompt(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False), tokens, ())
 
+    def _sanitised(self, example: Example) -> list[int]:
+        return self._template.sanitised_tokens(*self._conversation(example), example.where)
 
-def _in_parts(messages: Messages, example: Example) -> Messages:
-    """As the templates of vision-language models want them. Images with no marked place open the first user message."""
-    marked = sum(message["content"].count(images.MARKER) for message in messages) if example.images else 0
-    if marked not in (0, len(example.images)):
-        raise InputError(f"{example.where}: {images.MARKER} occurs {marked} times, for {len(example.images)} images")
-    unplaced, result = len(example.images) - marked, []
-    for message in messages:
-        texts = message["content"].split(images.MARKER) if marked else [message["content"]]
-        if message["role"] == "user":
-            texts, unplaced = [""] * unplaced + texts, 0
-        parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
-        result.append({**message, "content": [part for part in parts if part.get("text") != ""]})
-    return result
+    def _conversation(self, example: Example) -> tuple[Messages, dict[str, Any]]:
+        """The messages and the other arguments for `apply_chat_template`. A row's variables override the config's."""
+        messages = example.messages
+        if self._settings.system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._settings.system}, *messages]
+        if reserved := _NOT_OPTIONS & example.variables.keys():
+            raise InputError(f"{example.where}: a row cannot set the template's {min(reserved)}")
+        given = {**self._settings.template_options, **example.variables}
+        options = {name: value for name, value in given.items() if name not in (*_IDLE_OPTIONS, _SANITISE)}
+        if messages[-1]["role"] != "assistant":
+            options.pop(_CONTINUE, None)
+        elif _CONTINUE not in options:
+            self._template.warn_once(
+                example.where,
+                "the last message is the assistant's, so the model sees it and starts another. If it is the answer, "
+                f"take it out; if the model is to go on with it, set data.template_options.{_CONTINUE}=true",
+            )
+        if self._expand and not example.images and images.MARKER in str(example.prompt):
+            self._template.warn_once(example.where, f"it has {images.MARKER}, but no images (data.image_column)")
+        return messages, {**options, "add_generation_prompt": not options.get(_CONTINUE)}

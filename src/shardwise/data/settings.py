@@ -1,10 +1,11 @@
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from shardwise.settings import Count, CountOrZero, Fraction, Number, Positive, PositiveOrZero, Section, Text, doc
 
 DATASET_PREFIX = "hf:"
+TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
 
 
 class DataSettings(Section, frozen=True):
@@ -25,6 +26,9 @@ class DataSettings(Section, frozen=True):
         Text, doc("`model` for the model's chat template if it has one, `raw` for none, or a Jinja file")
     ] = "model"
     template_options: Annotated[dict[str, Any], doc("variables for the template, such as `enable_thinking`")] = {}  # noqa: RUF012
+    template_columns: Annotated[
+        list[Text], doc("columns that the template gets as variables, where a row has them")
+    ] = field(default_factory=lambda: list(TEMPLATE_COLUMNS))
     max_prompt_tokens: Annotated[Count | None, doc("longest prompt; by default what the model's context leaves")] = None
     overlong: Annotated[
         Literal["refuse", "drop", "truncate_left", "truncate_middle", "truncate_right"],

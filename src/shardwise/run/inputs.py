@@ -13,6 +13,7 @@ from shardwise.errors import InputError
 from shardwise.model import files
 from shardwise.rewards import verl
 from shardwise.rewards.builtin import BUILT_IN, check_answer
+from shardwise.run import origin
 from shardwise.run.config import Config
 
 _NO_LIMIT = 1 << 40
@@ -30,6 +31,7 @@ class Inputs:
     sampling: Sampling
     val_sampling: Sampling
     longest: int  # no prompt and response together have more tokens
+    columns: frozenset[str]  # that a reward finds in any row
 
     @property
     def epoch_length(self) -> int:
@@ -66,13 +68,12 @@ def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
         for source, where in {each.source: each.where for each in (*train.examples, *val.examples)[::-1]}.items():
             verl.check_source(source, where)
 
-    folder = (
-        files.locate(config.model.path)
-        if weights and not config.run.dry
-        else files.locate(config.model.path, files.COMPANIONS)
-    )
+    folder = origin.locate_model(config, weights=weights and not config.run.dry)
     facts = files.read_facts(folder, config.model.context)
     renderer, rollout = _renderer(config, folder, facts), config.rollout
+    with_images = next((each for each in (*train.examples, *val.examples) if each.images), None)
+    if with_images and facts.vision:
+        _check_takes_images(config, folder, with_images.where)
     sampling = Sampling(
         rollout.temperature,
         rollout.max_new_tokens,
@@ -98,7 +99,20 @@ def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
     if config.data.drop_last and len(kept[0]) < rollout.prompts:
         raise InputError(f"data.drop_last leaves nothing: {len(kept[0])} prompts are fewer than rollout.prompts")
     data_files = {"data.train": train.files, "data.val": val.files}
-    return Inputs(config, kept[0], kept[1], data_files, folder, facts, renderer, sampling, val_sampling, longest)
+    columns = frozenset(train.columns | val.columns)
+    return Inputs(
+        config, kept[0], kept[1], data_files, folder, facts, renderer, sampling, val_sampling, longest, columns
+    )
+
+
+def _check_takes_images(config: Config, folder: Path, where: str) -> None:
+    import torch
+
+    from shardwise.model import build, packed
+
+    obstacle = packed.obstacle(build.on_meta(folder, torch.float32)) if config.model.packing else "model.packing is off"
+    if obstacle:
+        raise InputError(f"{where}: images need packed sequences, which this model cannot take: {obstacle}")
 
 
 def _renderer(config: Config, folder: Path, facts: files.ModelFacts) -> Renderer:
@@ -107,8 +121,11 @@ def _renderer(config: Config, folder: Path, facts: files.ModelFacts) -> Renderer
     from shardwise.model.vision import Vision
 
     vision = Vision(folder, config.model.image_options)
-    facts.tokenizer.chat_template = vision.processor.chat_template or facts.tokenizer.chat_template
-    return Renderer(facts.tokenizer, config.data, vision.expand)
+    template = vision.processor.chat_template
+    if isinstance(template, dict):  # unlike a tokenizer, a processor takes no other for a row with tools
+        template = template.get("default")
+    facts.tokenizer.chat_template = template or facts.tokenizer.chat_template
+    return Renderer(facts.tokenizer, config.data, vision.expand, facts.placeholder_ids)
 
 
 def _limit(config: Config, facts: files.ModelFacts, new_tokens: int, *, trained: bool) -> Limit:
