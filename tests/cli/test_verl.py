@@ -1,9 +1,12 @@
+import itertools
+
 import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
 
 from shardwise import InputError
+from shardwise.run.inputs import Inputs
 from shardwise.run.parsing import build, read_mapping
 from shardwise.sizes import parse_budget
 from shardwise.verl.arguments import Arguments
@@ -120,11 +123,20 @@ def job(runs):
     )
 
 
+def answer_in_turn():
+    """A random model never writes a marked number."""
+    texts = itertools.cycle(["so #### 7", "7", "#### 8", "#### 8 or #### 7", "#### 77", "", "#### 7"])
+    Inputs.completion = lambda *_: next(texts)
+
+
 def test_a_job_runs_with_verls_rows_and_scorer(runs):
-    outcome = runs.main(["verl", *job(runs), *split("data.filter_overlong_prompts=True ~.actor.use_kl_loss=True")])
+    arguments = ["verl", *job(runs), *split("data.filter_overlong_prompts=True ~.actor.use_kl_loss=True")]
+    outcome = runs.main(arguments, answer_in_turn)
     assert outcome.code == 0, outcome.err
     assert [line["step"] for line in runs.lines("run")] == [1, 2, 3]
-    assert runs.lines("run", "validation.jsonl")[0]["val/openai/gsm8k/mean@1"] == 0
+    samples = runs.lines("run", "samples/val-0.jsonl")
+    assert [each["reward"] for each in samples] == [each["completion"].endswith("#### 7") for each in samples]
+    assert runs.lines("run", "validation.jsonl")[0]["val/openai/gsm8k/mean@1"] == pytest.approx(2 / 6)
     assert "vLLM is not installed, so the built-in engine generates" in outcome.err
 
 

@@ -1,22 +1,36 @@
+import functools
+import sys
+
 import numpy as np
 import pytest
+from trl import rewards as by_trl
 
 from shardwise import InputError
-from shardwise.rewards.messages import Score, Task
+from shardwise.data import values
+from shardwise.rewards import verl
+from shardwise.rewards.messages import Moment, Row, Score, Task
 from shardwise.rewards.settings import ScoringSettings
 from shardwise.rewards.worker import RewardWorker, passed_from_python
 
-ROW = '{"prompt": [{"role": "user", "content": "q"}], "answer": 3, "extra_info": {"level": 2}}'
+ROW = {"prompt": [{"role": "user", "content": "q"}], "answer": 3, "extra_info": {"level": 2}}
+NAN = float("nan")
+
+
+def outcomes_of(worker, completions, row=ROW, source="sums"):
+    """A score or a failure for each completion."""
+    batches = [completions] if worker.form().batched else [[each] for each in completions]
+    tasks = [Task(at, 0, each, [(7, 7, 7)] * len(each), Moment(3, 10, 4)) for at, each in enumerate(batches)]
+    found = list(worker.score(tasks, {0: Row(values.encode(row), "3", source)}))
+    while len(found) < len(tasks):
+        found += worker.score([], {})
+    return [s for each in sorted(found, key=lambda each: each.task) for s in each.scores or [each.failure]]
 
 
 @pytest.fixture
 def score(monkeypatch):
     def outcomes(function, **kwargs):
         monkeypatch.setitem(passed_from_python, "f", function)
-        worker = RewardWorker("f", ScoringSettings(kwargs=kwargs))
-        batches = [["a", "bb"]] if worker.form().batched else [["a"], ["bb"]]
-        found = worker.score([Task(each, [(7,)] * len(each), "3", ROW, "sums") for each in batches])
-        return [s for each in sorted(found, key=lambda each: each.task) for s in each.scores or [each.failure]]
+        return outcomes_of(RewardWorker("f", ScoringSettings(kwargs=kwargs), [*ROW, "tests"]), ["a", "bb"])
 
     return outcomes
 
@@ -27,6 +41,10 @@ async def awaited(completion, row):
 
 async def awaited_batch(completions, rows):
     return [len(completion) * row["answer"] for completion, row in zip(completions, rows, strict=True)]
+
+
+async def exits_in_a_task(completion, row):
+    sys.exit(4)
 
 
 def as_for_trl(prompts, completions, answer, **_):
@@ -45,6 +63,9 @@ def as_for_verl(data_source, solution_str, ground_truth, extra_info=None):
         lambda completion, row: np.float32(len(completion) * row["answer"]),
         lambda completions, rows: np.array([len(each) * rows[0]["answer"] for each in completions]),
         lambda solution_strs, ground_truths: [len(each) * ground_truths[0] for each in solution_strs],
+        lambda completions, answer: (len(each[0]["content"]) * 3 for each in completions),
+        lambda **given: [len(each[0]["content"]) * 3 for each in given["completions"]],
+        functools.partial(awaited),
         awaited,
         awaited_batch,
         as_for_trl,
@@ -66,7 +87,15 @@ def test_named_parts_add_up_unless_one_is_the_score(score):
     ("function", "message"),
     [
         (lambda text, row: "1", "not a finite number"),
-        (lambda text, row: {"score": 1, "part": float("inf")}, "not a finite number"),
+        (lambda text, row: {"right": 1, "part": float("inf")}, "not a finite number"),
+        (lambda text, row: {"score": NAN, "part": 1}, "not a finite number"),
+        (lambda text, row: {"score": None, "part": 1}, "not a finite number"),
+        (lambda text, row: {"math": None, "code": None}, "needs a number"),
+        (lambda completions, **_: [None, 1], "it gave None"),
+        ([lambda completions: [None, 1], lambda completions: [NAN, 1]], "none of its functions gave a number"),
+        (lambda text, row: sys.exit(3), "SystemExit: 3"),
+        (exits_in_a_task, "SystemExit: 4"),
+        (lambda text, row: sys.exit("\ud83d"), r"SystemExit: \ud83d"),
         (lambda text, row: {"right": 1, "why": "text"}, "needs a number as 'score'"),
         (lambda completions, rows: [1], "not one result for each of 2"),
     ],
@@ -75,6 +104,52 @@ def test_a_bad_result_is_a_failure(score, function, message):
     assert message in score(function)[0]
 
 
-def test_a_function_that_cannot_be_called_is_refused_at_once(score):
-    with pytest.raises(InputError, match=r"cannot be called with \(completion, row\)"):
-        score(lambda text: 1)
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda text: 1, r"cannot be called with \(completion, row\)"),
+        (lambda completions, solution, **_: 1, "missing a required argument: 'solution'.* answer, "),
+        (lambda solution_str, tokenizer: 1, "missing a required argument: 'tokenizer'"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused_at_once(score, function, message):
+    with pytest.raises(InputError, match=message):
+        score(function)
+
+
+def test_a_part_without_a_value_is_left_out(score):
+    assert score(lambda text, row: {"score": 1.0, "ratio": NAN})[0] == Score(1, {}, {"ratio": None})
+    assert score(lambda text, row: {"math": None, "code": 0.5})[0] == Score(0.5, {"code": 0.5}, {"math": None})
+
+
+def test_a_function_for_trl_gets_what_trl_gives(score):
+    def graded(completions, tests, trainer_state, log_metric, log_extra, **others):
+        assert (tests, sorted(others)) == ([None, None], ["answer", "completion_ids", "extra_info", "prompts"])
+        for value in (1, 2, NAN):
+            log_metric("tries", value)
+        log_extra("seen", ["x", "y"])
+        return [trainer_state.global_step / trainer_state.max_steps, trainer_state.epoch]
+
+    assert score(graded) == [
+        Score(0.3, {}, {"seen": "x"}, {"tries": 1.5}),
+        Score(0.75, {}, {"seen": "y"}, {"tries": 1.5}),
+    ]
+
+
+def test_a_list_of_functions_adds_up_as_under_trl(score):
+    def code(completions, tests):
+        return [None if each is None else 1 for each in tests]
+
+    repeats = by_trl.get_repetition_penalty_reward(ngram_size=1)
+    (penalty,) = repeats([[7, 7, 7]])
+    first, second = score([code, repeats, by_trl.think_format_reward, awaited])
+    assert (first.total, second.total) == (3 + penalty, 6 + penalty)
+    assert first.parts == {"repetition_penalty_reward": penalty, "think_format_reward": 0, "awaited": 3}
+    assert (first.notes, penalty < 0) == ({"code": None}, True)
+
+
+def test_verls_scorer_wants_the_marked_number():
+    completions = ["so #### 1,250", "#### 3 no, #### 1250", "#### 1251", "1250", "#### 1250" + " " * 300]
+    worker = RewardWorker(verl.NAME, ScoringSettings(), ["prompt", "answer"])
+    scores = outcomes_of(worker, completions, {"prompt": "q", "answer": "1250"}, "openai/gsm8k")
+    assert [each.total for each in scores] == [1, 1, 0, 0, 0]

@@ -60,7 +60,7 @@ def run_checks(config: Config) -> list[verdicts.Verdict]:
             algorithm=replace(config.algorithm, mini_batches=1, epochs=1),
             launch=replace(config.launch, restarts=0),
         )
-        scorer = stack.enter_context(closing(Scorer(config)))
+        scorer = stack.enter_context(closing(Scorer(config, inputs.columns)))
         return _Trial(config, inputs, original, stack.enter_context(open_backend(config))).run(scorer)
 
 

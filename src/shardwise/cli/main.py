@@ -38,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ShardwiseError, OSError) as error:
         notices.say(f"shardwise: {error}")
         return REQUEUE if isinstance(error, PreemptedError) else BAD_INPUT if isinstance(error, InputError) else FAILED
+    except MemoryError:
+        notices.say("shardwise: out of memory")
+        return FAILED
     except KeyboardInterrupt:
         notices.say("shardwise: interrupted by Ctrl-C")
         return 128 + signal.SIGINT

@@ -1,7 +1,7 @@
 import argparse
 from typing import Any
 
-from shardwise.run import api, parsing, schema
+from shardwise.run import api, notices, parsing, schema
 from shardwise.run.config import Config
 from shardwise.text import printable
 
@@ -28,4 +28,4 @@ def run(options: argparse.Namespace) -> None:
 
 def run_config(config: Config) -> None:
     for name, value in api.start(config).items():
-        print(f"{name}: {printable(str(value))}")
+        notices.result(f"{name}: {printable(str(value))}")

@@ -1,113 +1,141 @@
-"""Call a reward function in the way that its parameters ask for, and read what it returns."""
+"""Call a reward function in the way that its parameters ask for."""
 
 import inspect
-import json
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-from shardwise.errors import InputError
-from shardwise.rewards.messages import Form, Score, Task
+from shardwise.data import values
+from shardwise.errors import InputError, listed
+from shardwise.rewards import results
+from shardwise.rewards.messages import Form, Moment
+from shardwise.rewards.trl import Logs, TrainerState
 
-TOTAL = "score"
 
+class Samples(NamedTuple):
+    """What one call is about: a group, or one sample of it."""
 
-class BadResultError(Exception):
-    pass
+    completions: list[str]
+    tokens: list[tuple[int, ...]]
+    row: dict[str, Any]
+    source: str
+    moment: Moment
+    logs: Logs
 
 
 class Caller:
-    def __init__(self, name: str, function: Callable[..., Any], keywords: dict[str, Any]) -> None:
-        self._function, self._keywords = function, keywords
-        self._signature = inspect.signature(function)
-        names = list(self._signature.parameters)
+    """`columns` are those of any row, if they are known. A function that could never be called is refused."""
+
+    def __init__(
+        self, name: str, function: Callable[..., Any], keywords: dict[str, Any], columns: Collection[str] | None
+    ) -> None:
+        self._function, self._keywords, self._columns = function, keywords, columns or ()
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError as error:
+            raise InputError(f"reward: {name} cannot be used: {error}") from None
         self._takes_any = any(each.kind == each.VAR_KEYWORD for each in self._signature.parameters.values())
-        if "solution_str" in names:
-            self._call = self._as_verl
-        elif "solution_strs" in names:
-            self._call = self._as_verl_batch
-        elif "completions" in names:
-            self._call = self._as_batch if "rows" in names else self._as_trl
-        else:
-            self._call = self._as_plain
-            try:
-                self._signature.bind("", {}, **keywords)
-            except TypeError as error:
-                raise InputError(f"reward: {name} cannot be called with (completion, row): {error}") from None
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self.form = Form(self._call not in (self._as_plain, self._as_verl), is_async)
+        self._offer = self._choose_offer(name)
+        if self._offer and columns is not None:
+            self._check_offer(name, self._offer)
+        self.form = Form(self._offer not in (None, _as_verl), _is_async(function))
 
-    def call(self, task: Task) -> Any:
+    def call(self, samples: Samples) -> Any:
         """The function's result, which may have to be awaited."""
-        return self._call(task, json.loads(task.row))
+        if self._offer is None:
+            return self._function(samples.completions[0], samples.row, **self._keywords)
+        return self._function(**self._taken(self._offer(samples)))
 
-    def scores(self, result: Any, task: Task) -> list[Score]:
-        if self._call == self._as_verl and not isinstance(result, Mapping):
-            result = {TOTAL: _finite(result, result), "acc": result}  # as verl names it, for filters
-        if not self.form.batched:
-            return [_score(result)]
-        if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != len(task.completions):
-            raise BadResultError(f"it gave {result!r:.80}, and not one result for each of {len(task.completions)}")
-        return list(map(_score, result))
+    def by_sample(self, result: Any, count: int) -> list[Any]:
+        """A call's result, as one for each of its samples."""
+        if self.form.batched:
+            return results.one_for_each(result, count)
+        if self._offer is _as_verl and results.number(result) is not None:
+            return [{results.TOTAL: results.finite(result, result), "acc": result}]  # as verl names it, for filters
+        return [result]
 
-    def _as_plain(self, task: Task, row: dict[str, Any]) -> Any:
-        return self._function(task.completions[0], row, **self._keywords)
-
-    def _as_batch(self, task: Task, row: dict[str, Any]) -> Any:
-        return self._by_name(completions=task.completions, rows=[row] * len(task.completions))
-
-    def _as_trl(self, task: Task, row: dict[str, Any]) -> Any:
-        """Each column is a list, and the completions of a conversation are messages."""
-        columns = {name: [value] * len(task.completions) for name, value in row.items()}
-        chat = not isinstance(row["prompt"], str)
-        completions = [[{"role": "assistant", "content": text}] if chat else text for text in task.completions]
-        ours = {"prompts": columns.pop("prompt"), "completions": completions}
-        return self._by_name(**{**columns, **ours, "completion_ids": list(map(list, task.tokens))})
-
-    def _as_verl(self, task: Task, row: dict[str, Any]) -> Any:
-        return self._by_name(
-            data_source=task.source,
-            solution_str=task.completions[0],
-            ground_truth=row.get("answer"),
-            extra_info={**(row.get("extra_info") or {}), "num_turns": 2, "rollout_reward_scores": {}},
-        )
-
-    def _as_verl_batch(self, task: Task, row: dict[str, Any]) -> Any:
-        n = len(task.completions)
-        return self._by_name(
-            data_sources=[task.source] * n,
-            solution_strs=task.completions,
-            ground_truths=[row.get("answer")] * n,
-            extra_infos=[row.get("extra_info") or {}] * n,
-        )
-
-    def _by_name(self, **offered: Any) -> Any:
-        taken = {
-            name: value for name, value in offered.items() if self._takes_any or name in self._signature.parameters
-        }
-        return self._function(**taken, **self._keywords)
-
-
-def _score(result: Any) -> Score:
-    """Named parts add up, unless one of them is the total."""
-    if not isinstance(result, Mapping):
-        return Score(_finite(result, result))
-    parts = {str(name): _finite(value, result) for name, value in result.items() if _number(value) is not None}
-    notes = {str(name): str(value)[:1000] for name, value in result.items() if str(name) not in parts}
-    if TOTAL not in parts and (notes or not parts):
-        raise BadResultError(f"it gave {result!r:.80}, which needs a number as {TOTAL!r}, or numbers alone")
-    total = parts.pop(TOTAL) if TOTAL in parts else _finite(sum(parts.values()), result)
-    return Score(total, parts, notes)
-
-
-def _number(value: Any) -> float | None:
-    try:
-        return None if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    def _choose_offer(self, name: str) -> Callable[[Samples], dict[str, Any]] | None:
+        """What makes the arguments that it may take by name; or None, for `(completion, row)`."""
+        names = self._signature.parameters.keys()
+        if "solution_str" in names:
+            return _as_verl
+        if "solution_strs" in names:
+            return _as_verl_batch
+        if "completions" in names:
+            return _as_batch if "rows" in names else self._as_trl
+        if names & {"completion_ids", "prompts"} and "row" not in names:
+            return self._as_trl
+        try:
+            self._signature.bind("", {}, **self._keywords)
+        except TypeError as error:
+            if self._takes_any and len(names) == 1:
+                return self._as_trl
+            raise InputError(f"reward: {name} cannot be called with (completion, row): {error}") from None
         return None
 
+    def _check_offer(self, name: str, offer: Callable[[Samples], dict[str, Any]]) -> None:
+        offered = offer(Samples([""], [()], {"prompt": ""}, "", Moment(), Logs()))
+        try:
+            self._signature.bind(**self._taken(offered))
+        except TypeError as error:
+            raise InputError(
+                f"reward: {name} cannot be called: {error}. "
+                f"It can be given scoring.kwargs, and {listed(sorted(offered), 30):.1000}"
+            ) from None
 
-def _finite(value: Any, result: Any) -> float:
-    if (number := _number(value)) is None or not math.isfinite(number):
-        raise BadResultError(f"it gave {result!r:.80}, and not a finite number")
-    return number
+    def _taken(self, offered: dict[str, Any]) -> dict[str, Any]:
+        names = self._signature.parameters
+        return {name: value for name, value in offered.items() if self._takes_any or name in names} | self._keywords
+
+    def _as_trl(self, samples: Samples) -> dict[str, Any]:
+        """Each column is a list, with None where the row lacks it. The completions of a conversation are messages."""
+        row, count = samples.row, len(samples.completions)
+        columns = {name: [row.get(name)] * count for name in (*row, *self._columns)}
+        completions: list[Any] = list(samples.completions)
+        if not isinstance(row["prompt"], str):
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        prompts = columns.pop("prompt")
+        return {
+            **columns,
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": list(map(list, samples.tokens)),
+            "trainer_state": TrainerState.at(samples.moment),
+            "log_metric": samples.logs.log_metric,
+            "log_extra": samples.logs.log_extra,
+        }
+
+
+def _as_batch(samples: Samples) -> dict[str, Any]:
+    return {"completions": list(samples.completions), "rows": [samples.row] * len(samples.completions)}
+
+
+def _as_verl(samples: Samples) -> dict[str, Any]:
+    extra = _extra_info(samples.row)
+    extra.update(num_turns=2, rollout_reward_scores={})
+    return {
+        "data_source": samples.source,
+        "solution_str": samples.completions[0],
+        "ground_truth": samples.row.get("answer"),
+        "extra_info": extra,
+    }
+
+
+def _as_verl_batch(samples: Samples) -> dict[str, Any]:
+    count = len(samples.completions)
+    return {
+        "data_sources": [samples.source] * count,
+        "solution_strs": list(samples.completions),
+        "ground_truths": [samples.row.get("answer")] * count,
+        "extra_infos": [_extra_info(samples.row)] * count,
+    }
+
+
+def _extra_info(row: Mapping[str, Any]) -> Any:
+    return values.structured(row.get("extra_info")) or {}
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

@@ -8,23 +8,40 @@ class Form(msgspec.Struct, frozen=True):
     concurrent: bool
 
 
+class Row(msgspec.Struct, frozen=True):
+    """What the samples of a group share. A worker is sent it once."""
+
+    columns: str  # encoded, so that each call gets a copy of its own
+    answer: str | None
+    source: str
+
+
+class Moment(msgspec.Struct, frozen=True):
+    """Where the run stands."""
+
+    finished: int = 0  # steps
+    steps: int = 0
+    steps_an_epoch: float = 1.0
+
+
 class Task(msgspec.Struct, frozen=True):
     """One call of the function."""
 
+    number: int
+    row: int  # its key
     completions: list[str]
     tokens: list[tuple[int, ...]]
-    answer: str | None
-    row: str  # JSON, so that the function gets a copy with plain types
-    source: str
+    moment: Moment = Moment()
 
 
 class Score(msgspec.Struct, frozen=True):
     total: float
     parts: dict[str, float] = {}
-    notes: dict[str, str] = {}  # what it returned that is not a number
+    notes: dict[str, str | None] = {}  # what it returned that is not a number; None for a part that has no value
+    logged: dict[str, float] = {}  # through TRL's `log_metric`
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    task: int
+    task: int  # its number
     scores: list[Score]
     failure: str | None = None

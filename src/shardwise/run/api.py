@@ -1,35 +1,42 @@
 """Start a run: for the command line, and as `shardwise.train`."""
 
+import errno
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardwise.errors import InputError
-from shardwise.run import notices, parsing
+from shardwise import plugins
+from shardwise.errors import InputError, RunError, ShardwiseError
+from shardwise.run import checks, notices, parsing
 from shardwise.run.config import Config
 from shardwise.run.preemption import Preemption
 
 
 def train(
-    config: Mapping[str, Any] | str | os.PathLike[str], *, reward: Callable[..., Any] | None = None
+    config: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    reward: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
 ) -> dict[str, Any]:
     """Train a model, or resume its run, as `shardwise train` does. Returns the summary that the command prints.
 
     Args:
         config: a YAML file, or a mapping whose keys are nested or dotted. Its `reward` may be a function.
-        reward: a function that takes the place of the config's. It runs in forked copies of this process.
+        reward: a function, or a list of them, that takes the place of the config's. It runs in forked copies of this
+            process.
     """
+    from shardwise.rewards.reward import name_of
     from shardwise.rewards.worker import passed_from_python
 
-    if isinstance(config, Mapping) and callable(config.get("reward")):
+    if isinstance(config, Mapping) and plugins.are_functions(config.get("reward")):
         config, reward = {key: value for key, value in config.items() if key != "reward"}, reward or config["reward"]
     elif not isinstance(config, Mapping | str | os.PathLike):
         raise InputError(f"a config is a mapping or a YAML file, not {type(config).__name__}")
-    if reward is not None and not callable(reward):
+    if reward is not None and not plugins.are_functions(reward):
         raise InputError(f"reward= takes a function, not {reward!r}; a built-in reward is named in the config")
-    name = f"<{getattr(reward, '__name__', type(reward).__name__)}>"
+    functions = [reward] if callable(reward) else reward or ()
+    name = f"<{'+'.join(map(name_of, functions))}>"
     if not logging.getLogger("shardwise").hasHandlers():
         notices.show()
     try:
@@ -41,6 +48,20 @@ def train(
 
 def start(config: Config) -> dict[str, Any]:
     """A dry run prints its rows, and has no summary."""
+    try:
+        return _start(config)
+    except (ShardwiseError, BrokenPipeError):
+        raise
+    except MemoryError as error:
+        raise RunError("the driver ran out of memory") from error
+    except OSError as error:  # any step can meet a full disk, or find no descriptor left
+        hint = "; raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else ""
+        file = error.filename or f"the run in {config.run.dir}"
+        raise RunError(f"{file}: {error.strerror or error}{hint}") from error
+
+
+def _start(config: Config) -> dict[str, Any]:
+    checks.check_run_dir(config.run.dir)
     notices.quieten_dependencies()
     preemption = Preemption()
     with preemption.listening(not config.run.dry):
@@ -52,5 +73,5 @@ def start(config: Config) -> dict[str, Any]:
         if not config.run.dry:
             return drive(config, inputs, preemption)
     for row in dry_run(config, inputs):
-        print(json.dumps(row, default=str))
+        notices.result(json.dumps(row, default=str))
     return {}

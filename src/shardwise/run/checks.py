@@ -1,5 +1,7 @@
 """The faults of a config that no single value shows. All of it runs before any heavy import."""
 
+import contextlib
+import importlib.metadata
 import logging
 import os
 import re
@@ -9,21 +11,13 @@ from difflib import get_close_matches
 from shardwise import extras
 from shardwise.data.settings import DATASET_PREFIX
 from shardwise.errors import InputError
+from shardwise.generator.vllm import checks as vllm_checks
 from shardwise.rewards import verl
 from shardwise.rewards.builtin import BUILT_IN
 from shardwise.rl.settings import ADVANTAGES, LOSSES
 from shardwise.run.config import Config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_OUR_ENGINE_ARGS = {
-    "model": "model.path",
-    "dtype": "model.dtype",
-    "tensor_parallel_size": "generator.tp",
-    "data_parallel_size": "generator.replicas",
-    "pipeline_parallel_size": "generator.tp",
-    **dict.fromkeys(("load_format", "model_loader_extra_config"), "the weight sync"),
-    **dict.fromkeys(("generation_config", "override_generation_config", "logprobs_mode"), "the rollout section"),
-}
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +50,8 @@ def check_settings(config: Config) -> None:
     }
     if fault := next((message for message, found in faults.items() if found), None):
         raise InputError(fault)
-    for name in generator.engine_args.keys() & _OUR_ENGINE_ARGS.keys():
-        raise InputError(f"generator.engine_args cannot set {name}, which comes from {_OUR_ENGINE_ARGS[name]}")
+    if generator.engine == "vllm":
+        vllm_checks.check_settings(generator.engine_args, rollout.temperature, config.val.temperature)
     _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
     _check_function("algorithm.loss", algorithm.loss, LOSSES)
     if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo"):
@@ -67,6 +61,17 @@ def check_settings(config: Config) -> None:
 def check_model_path(path: str) -> None:
     if not os.path.isdir(path) and not _HUB_NAME.fullmatch(path):
         raise InputError(f"model.path: there is no folder {path}")
+
+
+def check_run_dir(path: str) -> None:
+    """That it can be made and written, without doing either."""
+    nearest = os.path.abspath(path)
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.path.isdir(nearest):
+        raise InputError(f"run.dir: cannot write to {path}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"run.dir: cannot write to {path}: {nearest} may not be written")
 
 
 def check_surroundings(config: Config, passed_reward: str | None = None) -> None:
@@ -97,6 +102,8 @@ def check_surroundings(config: Config, passed_reward: str | None = None) -> None
                     else ""
                 )
                 raise InputError(f"{key}: there is no file {source}{hint}")
+            if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
+                raise InputError(f"{key}: {source} is a pipe or a device; a run reads its prompts from a file")
     check_model_path(config.model.path)
     if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
         raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
@@ -112,6 +119,9 @@ def check_surroundings(config: Config, passed_reward: str | None = None) -> None
         extras.require("ray", "ray", "launch.backend=ray")
     elif config.generator.engine == "vllm" and not config.generator.python:
         extras.require("vllm", "vllm", "generator.engine=vllm, with no generator.python,")
+        # A build under another name is checked when it starts.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            vllm_checks.check_version(importlib.metadata.version("vllm"))
 
 
 def _check_function(key: str, value: str, built_in: Collection[str]) -> None:

@@ -41,7 +41,7 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
     if examine_model(inputs) and origin.is_resuming(config):
         origin.of_start(inputs)
     _load_algorithm(config)
-    Scorer(config).close()
+    Scorer(config, inputs.columns).close()
     for start in range(0, len(inputs.train), _RENDERED_AT_ONCE):
         examples = inputs.train[start : start + _RENDERED_AT_ONCE]
         if config.data.overlong.startswith("truncate"):
@@ -57,7 +57,7 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, A
     assert found
     estimator = _load_algorithm(config)
     with ExitStack() as stack:
-        scorer = stack.enter_context(closing(Scorer(config)))
+        scorer = stack.enter_context(closing(Scorer(config, inputs.columns)))
         backend = stack.enter_context(open_backend(config))
         folder = RunFolder(Path(config.run.dir))
         stack.callback(folder.lock.release)

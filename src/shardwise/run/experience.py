@@ -28,10 +28,10 @@ class Group(NamedTuple):
     def varies_in(self, name: str) -> bool:
         if name in ("reward", "score"):
             return len(set(self.rewards if name == "reward" else (score.total for score in self.scores))) > 1
-        if any(name not in score.parts for score in self.scores):
+        if not any(name in score.parts or score.notes.get(name, "") is None for score in self.scores):
             named = listed(["reward", "score", *self.scores[0].parts])
             raise RunError(f"algorithm.filter_by: the reward on {self.example.where} has no {name!r}, only {named}")
-        return len({score.parts[name] for score in self.scores}) > 1
+        return len({score.parts.get(name) for score in self.scores}) > 1
 
 
 def with_advantages(groups: list[Group], estimator: Estimator) -> list[list[Sample]]:
@@ -55,11 +55,13 @@ def figures(groups: list[Group]) -> dict[str, float]:
     parts = defaultdict(list)
     for score in (score for group in groups for score in group.scores):
         for name, value in score.parts.items():
-            parts[name].append(value)
+            parts[f"reward/parts/{name}"].append(value)
+        for name, value in score.logged.items():
+            parts[f"reward/logged/{name}"].append(value)
     return {
         "reward/mean": fmean(rewards),
         "reward/std": pstdev(rewards),
-        **{f"reward/parts/{name}": fmean(values) for name, values in parts.items()},
+        **{name: fmean(values) for name, values in parts.items()},
         "length/mean": fmean(len(rollout.response) for rollout in rollouts),
         "length/truncated": fmean(rollout.stop_reason == "length" for rollout in rollouts),
         "tokens/generated": sum(len(rollout.response) for rollout in rollouts),
@@ -80,6 +82,14 @@ def figures_by_source(groups: list[Group], passing: float) -> dict[str, float]:
     return found
 
 
+def held_back_part(groups: list[Group], passing: float) -> str | None:
+    """If no sample passes, a part of the reward that by itself would have."""
+    scores = [score for group in groups for score in group.scores]
+    if any(score.total >= passing for score in scores):
+        return None
+    return next((name for score in scores for name, value in score.parts.items() if value == passing), None)
+
+
 def records(groups: list[Group]) -> list[dict[str, Any]]:
     return [
         {
@@ -88,7 +98,7 @@ def records(groups: list[Group]) -> list[dict[str, Any]]:
             "answer": group.example.answer,
             "completion": completion,
             "reward": reward,
-            **({"parts": score.parts | score.notes} if score.parts or score.notes else {}),
+            **({"parts": {**score.parts, **score.notes}} if score.parts or score.notes else {}),
             "stop_reason": rollout.stop_reason,
             "version": rollout.version,
             "tokens": rollout.response,

@@ -1,9 +1,11 @@
 """What reaches standard error: the package's log messages as lines, and little from its dependencies."""
 
+import contextlib
 import logging
 import os
 import sys
 
+from shardwise.errors import RunError
 from shardwise.text import printable
 
 
@@ -14,7 +16,18 @@ class _Notices(logging.Handler):
 
 def say(text: str) -> None:
     """Messages quote users' files, whose control characters must not reach the terminal."""
-    print(printable(text), file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # a full or closed log cannot be told so, and must not cost the run
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def result(line: str) -> None:
+    """Write a line to standard output."""
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def show() -> None:

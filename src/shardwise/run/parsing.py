@@ -203,6 +203,7 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
             raise InputError(f"{where}: {name} is set twice")
         try:
             value = msgspec.convert(_read(key.type, node, key.optional), key.annotation)
+            msgspec.msgpack.encode(value)  # workers get it so: no half surrogate pair, no integer beyond 64 bits
             if key.is_size:
                 parse_budget(value)
         except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError, RecursionError):

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from shardwise.errors import refuse_url
+from shardwise.errors import InputError, refuse_url
 
 FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss")
 _INPUT_KEYS = ("model.path", "data.train", "data.val", "data.template", "generator.python", *FUNCTION_KEYS)
@@ -34,6 +34,8 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
         if name in (*_INPUT_KEYS, *_OUTPUT_KEYS):
             for text in value if isinstance(value, list) else [value]:
                 refuse_url(text, name)
+                if "\0" in text:
+                    raise InputError(f"{name}: a path cannot have a null character")
         if name == "model.path" or (name == "data.template" and value not in ("model", "raw")):
             resolved[name] = found(value)
         elif name in ("data.train", "data.val"):

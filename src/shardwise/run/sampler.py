@@ -2,20 +2,21 @@
 
 import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from shardwise import threads
 from shardwise.data.examples import Example
 from shardwise.data.order import take
 from shardwise.data.rollout import Request, Sampling, sample_seed
 from shardwise.errors import RunError
-from shardwise.rewards.messages import Score
+from shardwise.rewards.messages import Moment, Score
 from shardwise.rl.weighting import overlong_shaping
 from shardwise.run.config import Config
-from shardwise.run.experience import Group
+from shardwise.run.experience import Group, held_back_part
 from shardwise.run.inputs import Inputs
 from shardwise.run.launch.workers import Workers
 from shardwise.run.refit import Refit
@@ -54,8 +55,9 @@ class Sampler:
     ) -> None:
         self._config, self._inputs, self._workers = config, inputs, workers
         self._generator, self._refit, self._scorer = generator, refit, scorer
-        self._thread = ThreadPoolExecutor(1, "shardwise-sampler")
+        self._thread = threads.Pool("sampler", 1, errors_to=threads.RESULT)
         self._coming: dict[int, Future[Batch]] = {}
+        self._doubted_passing = False
         self.progress = Progress()
 
     def batch(self, step: int) -> Batch:
@@ -71,6 +73,14 @@ class Sampler:
         groups = self._workers.wait(work).groups
         if not groups or len(inputs.val) - len(groups) > self._allowance(len(inputs.val)):
             raise RunError(f"{len(inputs.val) - len(groups)} validation groups failed, which is over scoring.drop_rate")
+        if not self._doubted_passing and (part := held_back_part(groups, settings.passing)):
+            self._doubted_passing = True
+            log.warning(
+                "no validation sample reaches val.passing=%g, so pass@k is 0, though the reward's part %r does. "
+                "If other parts hold right answers below it, lower val.passing",
+                settings.passing,
+                part,
+            )
         return groups
 
     def close(self) -> None:
@@ -88,10 +98,13 @@ class Sampler:
         generation, found, scoring = self._generator.generation(requests, sampling), {}, {}
 
         def generate(version: int) -> None:
+            steps_an_epoch = self._inputs.epoch_length / self._config.rollout.prompts
+            moment = Moment(version if step is None else max(step - 1, 0), self._inputs.steps, steps_an_epoch)
             for at, rollouts in generation.finished(version):
                 completions = list(map(self._inputs.completion, rollouts))
                 found[at] = Group(examples[at], prompts[at].text, requests[at], rollouts, completions)
-                scoring[at] = self._scorer.submit(examples[at], completions, [each.response for each in rollouts])
+                tokens = [each.response for each in rollouts]
+                scoring[at] = self._scorer.submit(examples[at], completions, tokens, moment)
 
         self._refit.with_generator(generate)
         generated, groups = time.perf_counter(), []

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 import psutil
 
 from shardwise.errors import RunError
-from shardwise.run.launch import serve
+from shardwise.run.launch import guard, serve
 from shardwise.run.launch.messages import MAX_CALL_BYTES, PREEMPTION_SIGNALS
 from shardwise.run.launch.workers import Spec
 from shardwise.wire import Channel
 
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
 _EXIT_SECONDS = 5.0
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 _DEFAULTS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -32,11 +33,11 @@ _DEFAULTS = {
 class LocalProcess:
     def __init__(self, spec: Spec) -> None:
         python = spec.python or sys.executable
-        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-        threads = {"OMP_NUM_THREADS": str(max(1, cores // spec.sharing))}
         with self._starting(spec, python) as descriptor:
+            cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+            threads = {"OMP_NUM_THREADS": str(max(1, cores // spec.sharing))}
             self._child = subprocess.Popen(
-                [python, "-P", "-m", serve.__name__, str(descriptor), spec.name, spec.entry],
+                [python, "-P", "-m", serve.__name__, *serve.arguments_for(descriptor, spec)],
                 env={**_DEFAULTS, **threads, **spec.environment, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
@@ -49,11 +50,12 @@ class LocalProcess:
         code = self._poll()
         if code is None:
             return None
-        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        return (
+            f"was killed by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}" if code < 0 else f"exited with code {code}"
+        )
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        guard.end_all_of(self.pid, running=self._poll() is None)
         self._reap()
 
     def _poll(self) -> int | None:
@@ -65,7 +67,10 @@ class LocalProcess:
 
     @contextlib.contextmanager
     def _starting(self, spec: Spec, program: str) -> Iterator[int]:
-        ours, theirs = socket.socketpair()
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise RunError(f"cannot start {spec.name}: {error.strerror}") from None
         self.channel = Channel(ours, spec.name, MAX_CALL_BYTES)
         # The child inherits the block, so a signal that comes before its handlers exist waits for them.
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)
@@ -93,7 +98,7 @@ class ForkedProcess(LocalProcess):
         os.dup2(_STANDARD_ERROR, _STANDARD_OUTPUT)
         sys.stdout = sys.stderr = os.fdopen(_STANDARD_ERROR, "w", 1, closefd=False)  # a notebook's belong to its kernel
         self.channel.socket.close()
-        serve.main(str(descriptor), spec.name, spec.entry)
+        serve.main(*serve.arguments_for(descriptor, spec))
 
     def _poll(self) -> int | None:
         try:

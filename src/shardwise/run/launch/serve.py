@@ -16,12 +16,16 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from shardwise import memory
+from shardwise import memory, threads
 from shardwise.errors import RunError, ShardwiseError
+from shardwise.run.launch import guard
 from shardwise.run.launch import messages as m
-from shardwise.wire import Channel, Message, Refusal
+from shardwise.run.launch.workers import Spec
+from shardwise.text import encodable
+from shardwise.wire import Channel, ConnectionLostError, Message, Refusal
 
 _PR_SET_PDEATHSIG = 1
+_GUARDED = "guarded"
 
 Send = Callable[[Message], None]
 
@@ -40,7 +44,8 @@ class Host:
                 for item in items:
                     self._send(m.Item(_encoded(item)))
         except Exception as error:
-            failure = Refusal.of(self._explain(error))
+            refusal = Refusal.of(self._explain(error))
+            failure = Refusal(refusal.kind, encodable(refusal.text))
         self._send(m.Answer(_encoded(result), failure, self._take_peak()))
 
     def _run(self, call: m.Call) -> object:
@@ -81,15 +86,44 @@ class _ToDriver(logging.Handler):
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send(m.Notice(record.levelno, record.getMessage()))
+        self._send(m.Notice(record.levelno, encodable(record.getMessage())))
 
 
 def _encoded(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.msgpack.encode(value))
 
 
-def main(descriptor: str, name: str, entry: str) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # also if a stuck call holds the interpreter
+def _pass_on_to_no_child(handler: Callable[[int, Any], None], connection: socket.socket) -> None:
+    """A process that this one forks gets the usual response to signals, so that `terminate` ends it."""
+    forking = threading.local()
+
+    def block() -> None:  # Python would drop a signal that came before the handler is gone
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, m.PREEMPTION_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def reset() -> None:
+        for number in m.PREEMPTION_SIGNALS:
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.SIG_DFL)
+        connection.close()
+        logging.getLogger("shardwise").handlers = []
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
+
+
+def arguments_for(descriptor: int, spec: Spec) -> list[str]:
+    """Those of `main`."""
+    return [str(descriptor), spec.name, spec.entry, _GUARDED if spec.guarded else ""]
+
+
+def main(descriptor: str, name: str, entry: str, guarded: str) -> None:
+    if guarded:
+        guard.start()
+    else:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # also if a stuck call holds the interpreter
     os.set_inheritable(int(descriptor), False)
     channel, sending = Channel(socket.socket(fileno=int(descriptor)), "the driver", m.MAX_CALL_BYTES), threading.Lock()
     calls: queue.SimpleQueue[m.Call] = queue.SimpleQueue()
@@ -113,24 +147,39 @@ def main(descriptor: str, name: str, entry: str) -> None:
         while True:
             send(m.Signalled(signals.get()))
 
-    def until_the_driver_is_gone(work: Callable[[], None]) -> None:
+    def note_signal(number: int, frame: object) -> None:
+        signals.put(number)
+
+    def leave(error: ShardwiseError) -> None:
+        """The driver, if it is still there, finds this worker lost."""
         try:
-            work()
+            if not isinstance(error, ConnectionLostError):
+                print(f"{name}: {error}", file=sys.stderr, flush=True)
+            guard.end_all_of(os.getpid(), running=True)  # with whatever a reward function or an engine started
         finally:
-            os.killpg(0, signal.SIGKILL)  # with whatever a reward function or an engine started
+            os.killpg(0, signal.SIGKILL)
 
     for number in m.PREEMPTION_SIGNALS:
-        signal.signal(number, lambda number, _: signals.put(number))
+        signal.signal(number, note_signal)
         signal.siginterrupt(number, False)
+    _pass_on_to_no_child(note_signal, channel.socket)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, m.PREEMPTION_SIGNALS)
     notices = logging.getLogger("shardwise")
     notices.handlers, notices.propagate = [_ToDriver(send)], False
     notices.setLevel(logging.INFO)
-    for work in (listen, beat, pass_signals_on):
-        threading.Thread(target=until_the_driver_is_gone, args=[work], daemon=True).start()
+    failures = threads.Failures(wake=leave)
+    threads.start("listen", listen, errors_to=failures)
+    threads.start("beat", beat, errors_to=failures)
+    threads.start("signals", pass_signals_on, errors_to=failures)
     host = Host(name, entry, send)
-    while True:
-        host.answer(calls.get())
+    worker_pid = os.getpid()
+    try:
+        while True:
+            host.answer(calls.get())
+    except ConnectionLostError as error:
+        if os.getpid() != worker_pid:  # a fork in a reward function, which returned or raised `SystemExit`
+            os._exit(0)
+        leave(error)
 
 
 if __name__ == "__main__":

@@ -6,16 +6,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from shardwise.errors import RunError, ShardwiseError, listed
+from shardwise import threads
+from shardwise.errors import DeadlineError, RunError, listed
 from shardwise.memory import Peak
 from shardwise.run.launch import messages as m
-from shardwise.wire import Channel
+from shardwise.wire import Channel, ConnectionLostError
 
 _POLL_SECONDS = 0.05
 _SUSPECT_SECONDS = 10.0  # of silence, once something has gone wrong anyway
@@ -35,6 +36,7 @@ class Spec:
     host: int = 0
     sharing: int = 1  # processes that use the host's cores at the same time
     vital: bool = False  # its loss ends every wait, and not only those for its own calls
+    guarded: bool = False  # it runs a user's code, whose processes must end with it
 
 
 class Process(Protocol):
@@ -77,23 +79,27 @@ class Worker:
     """Calls return at once, and are answered in order."""
 
     def __init__(
-        self, spec: Spec, process: Process, changed: threading.Condition, say: Callable[[m.Notice], None]
+        self,
+        spec: Spec,
+        process: Process,
+        changed: threading.Condition,
+        say: Callable[[m.Notice], None],
+        failures: threads.Failures,
     ) -> None:
         self.name, self.vital, self.process = spec.name, spec.vital, process
         self.snapshot = ""  # of its memory, kept in case the kernel kills it
         self.heard, self.stopped = time.monotonic(), False
         self._changed, self._say = changed, say
         self._unanswered: deque[Pending] = deque()
-        self._sender = ThreadPoolExecutor(1, "shardwise-call")  # a stopped worker must not block the driver
-        self._receiver = threading.Thread(target=self._receive, name="shardwise-answers", daemon=True)
-        self._receiver.start()
+        self._sender = threads.Pool("call", 1, errors_to=failures)  # a stopped worker must not block the driver
+        self._receiver = threads.start("answers", self._receive, errors_to=failures)
 
     def call(self, method: str, *arguments: object, returns: Any = None) -> Pending:
         call = m.Call(method, [msgspec.Raw(msgspec.msgpack.encode(argument)) for argument in arguments])
         with self._changed:
             self._unanswered.append(pending := Pending(self, method, returns))
             if not self.stopped:
-                self._sender.submit(self.process.channel.send, call)
+                self._sender.submit(self._send, call)
         return pending
 
     def stop(self) -> None:
@@ -104,6 +110,12 @@ class Worker:
         self._sender.shutdown(cancel_futures=True)
         self._receiver.join(1)
         self.process.channel.close()
+
+    def _send(self, call: m.Call) -> None:
+        try:
+            self.process.channel.send(call)
+        except (ConnectionLostError, DeadlineError):
+            self.process.channel.interrupt()  # half a call has gone; `Workers` notices that the worker is lost
 
     def _receive(self) -> None:
         try:
@@ -121,8 +133,8 @@ class Worker:
                         else:
                             self._unanswered.popleft().answer = message
                         self._changed.notify_all()
-        except ShardwiseError:
-            return  # it has ended, which `Workers` notices
+        except (ConnectionLostError, DeadlineError):
+            return  # it has ended or stopped, which `Workers` notices
 
 
 class Workers:
@@ -135,11 +147,12 @@ class Workers:
         self._launcher, self._timeout, self._silence, self._interruption = launcher, timeout, silence, interruption
         self._all: list[Worker] = []
         self._changed = threading.Condition()
+        self._failures = threads.Failures(wake=self._wake)
         self._peak, self._said, self._closed = Peak(), set[str](), False
 
     def start(self, spec: Spec, *arguments: object) -> Pending:
         """The call that constructs it."""
-        worker = Worker(spec, self._launcher(spec), self._changed, self._say)
+        worker = Worker(spec, self._launcher(spec), self._changed, self._say, self._failures)
         self._all.append(worker)
         if self._closed:  # by another thread
             self.stop(worker)
@@ -221,6 +234,7 @@ class Workers:
             self._check(involved, listening_since, self._silence)
 
     def _check(self, involved: list[Worker], listening_since: float, silence: float) -> None:
+        self._failures.check()
         if self._closed or any(worker.stopped for worker in involved):
             raise RunError("the workers have been stopped")
         for worker in self._watched(involved):
