@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardwise import CheckpointError, InputError, load, restore, save
 from shardwise.checkpoint import manifest, reading
+from shardwise.errors import DamagedCheckpointError
 from tests.checkpoint.kills import kill_many
 from tests.support import states
 from tests.support.processes import Process, on_all, ranks, run_ranks
@@ -91,6 +92,14 @@ def test_a_background_failure_that_nobody_waited_for_stops_the_next_save(tmp_pat
     assert version_in(tmp_path) == 3
 
 
+def test_an_error_of_a_background_saves_thread_reaches_whoever_waits(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(manifest, "write", lambda *_: 1 / 0)
+    pending = save_version(tmp_path / "step", 1, background=True)
+    with pytest.raises(ZeroDivisionError):
+        pending.wait()
+    assert (pending.done(), "a background save failed" in caplog.text) == (True, True)
+
+
 def note_the_order(path):
     def noting(descriptor):
         fsync(descriptor)
@@ -114,7 +123,7 @@ def flip(path, position):
 
 def restore_refuses(path, name):
     state = states.make("rows", dist.get_rank(), 2)
-    with pytest.raises(CheckpointError, match=name):
+    with pytest.raises(DamagedCheckpointError, match=name):
         restore(path, state=state)
     assert not any(shard.tensor.any() for shards in state.values() for shard in shards)
 
@@ -155,7 +164,7 @@ def test_any_flipped_bit_of_the_manifest_is_noticed(tmp_path):
     save(tmp_path, state={"w": torch.ones(1)}, extra={"lr": 0.5})
     for position in range((tmp_path / manifest.NAME).stat().st_size):
         flip(tmp_path / manifest.NAME, position)
-        with pytest.raises(CheckpointError, match=r"manifest\.json"):
+        with pytest.raises(DamagedCheckpointError, match=r"manifest\.json"):
             manifest.read(tmp_path)
         flip(tmp_path / manifest.NAME, position)
 

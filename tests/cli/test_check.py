@@ -5,11 +5,15 @@ from functools import wraps
 import pytest
 import torch
 
+from shardwise import device
+from shardwise.checkpoint import ties
 from shardwise.generator.builtin import sampling
 from shardwise.generator.builtin.engine import BuiltinEngine
 from shardwise.sync.subscriber import Subscriber
 from shardwise.trainer import learner
 from shardwise.trainer.worker import TrainerWorker
+from tests.support import models
+from tests.support.runs import Runs
 
 
 def failures(runs, *settings, prepare=None):
@@ -92,3 +96,25 @@ def a_buffer_beyond_the_budget():
 def test_each_fault_is_found(runs, fault, expected, dtype):
     found = failures(runs, "sync.budget=1MiB", f"model.dtype={dtype}", prepare=fault)
     assert found in (expected, expected[:1])
+
+
+def a_mistake_that_trainer_and_generator_share():
+    around(ties, "untie_what_differs")(lambda *_: [])
+
+
+def test_transformers_finds_a_mistake_that_both_sides_share(tmp_path):
+    models.save_with_own_head(tmp_path / "model")
+    (root := tmp_path / "runs").mkdir()
+    runs = Runs(root, tmp_path / "model")
+    assert failures(runs, "model.dtype=bfloat16") == []
+    assert 6 in failures(runs, "model.dtype=bfloat16", prepare=a_mistake_that_trainer_and_generator_share)
+
+
+def little_memory():
+    device.free_bytes = lambda _: 1000
+
+
+def test_it_says_when_the_model_is_too_large_for_transformers(runs):
+    outcome = runs.main(["check", *runs.arguments("run")[1:]], little_memory)
+    last = outcome.out.splitlines()[5]
+    assert (outcome.code, last[:8], "too large for one process" in last) == (0, "skip  6.", True)

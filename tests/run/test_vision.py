@@ -82,6 +82,11 @@ def test_it_syncs_resumes_and_exports(runs):
     assert (runs.root / "out" / "preprocessor_config.json").exists()
 
 
+def test_check_passes_with_images(runs):
+    outcome = runs.main(["check", *runs.arguments("run", *SETTINGS)[1:]])
+    assert [line[:4] for line in outcome.out.splitlines()] == ["pass"] * 6, outcome.err
+
+
 def test_bad_images_are_named_before_anything_starts(runs, tiny):
     assert "line 1 has images, but the model takes only text" in runs.attempt("run", f"model.path={tiny()}").err
     (runs.root / "1.png").write_bytes(b"")

@@ -39,6 +39,9 @@ def read_config(folder: Path) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # a damaged file can raise anything
+        if "trust_remote_code" in str(error):  # its advice does not apply here
+            reason = f"transformers has no class for the model in {folder}"
+            raise InputError(f"model.path: {reason}, and a run never runs a model's own code") from None
         raise InputError(f"model.path: cannot read the config in {folder}: {error}") from None
     if not has_vision(config) and config.model_type not in _names().MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(f"model.path: {folder} holds a {config.model_type} model, which is not a causal LM")
