@@ -46,7 +46,9 @@ class Judge:
         try:
             loader = auto_class(read_config(self._folder))
             model = loader.from_pretrained(self._folder, dtype=self._dtype, trust_remote_code=False).to(self._on)
-            return Judgement([self._logprobs(model, rollout, images) for rollout in rollouts])
+            # Shortest first: with dynamic scaling, a rotary embedding remembers the longest sample that it has seen.
+            scored = {rollout: self._logprobs(model, rollout, images) for rollout in sorted(rollouts, key=len)}
+            return Judgement([scored[rollout] for rollout in rollouts])
         except (MemoryError, RuntimeError) as error:
             if not memory.is_exhausted(error):
                 raise

@@ -11,7 +11,6 @@ from typing import Any
 
 from shardwise.errors import InputError, RunError, listed
 from shardwise.run import origin, schema
-from shardwise.run.checkpoints import CHECKPOINTS as CHECKPOINTS
 from shardwise.run.lock import FolderLock
 
 METRICS, VALIDATION, MODEL = "metrics.jsonl", "validation.jsonl", "model"

@@ -102,13 +102,14 @@ class Policy:
         self._release_exact()
 
     @torch.no_grad()
-    def gradients(self) -> list[Tensor]:
+    def gradients(self, *, has_images: bool = False) -> list[Tensor]:
         """This rank's shards of the finished gradient. Once for each update, as it completes the per-head sums.
 
         A parameter that the samples never reached has zeros here, but no `grad`, so the optimizer leaves it alone.
+        `has_images` says whether any sample of the update has one, on any rank and whether it was run or not.
         """
         self._release_exact()
-        unreached = self._towers.take_unreached() if self._towers else []
+        unreached = self._towers.take_unreached(has_images=has_images) if self._towers else []
         if any(parameter.grad is not None for parameter in self.parameters):  # or there was no backward pass at all
             unreached += [parameter for parameter in self.parameters if parameter.grad is None]
         for parameter in self.parameters:

@@ -24,26 +24,23 @@ class Towers:
         self._slots: list[Slot] = [s for s in slots if s.module not in always_used and s.parameter.requires_grad]
         self._parameters = [slot.parameter for slot in self._slots]
         self._reached: set[int] = set()
-        self._saw_images = False
         self._hooks: list[RemovableHandle] = []
-        model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        model.register_forward_pre_hook(self._before_forward)
 
-    def take_unreached(self) -> list[Any]:
+    def take_unreached(self, *, has_images: bool) -> list[Any]:
         """The parameters that no sample of any rank has reached since the last call. Every rank calls this."""
         if not self._slots:
             return []
-        if self._parameters[0].grad is None:  # the loss was known to be 0, so there was no backward pass to tell us
-            reached = [self._saw_images] * len(self._slots)
-        else:
-            reached = [position in self._reached for position in range(len(self._slots))]
-        self._reached, self._saw_images = set(), False
-        ranks = torch.tensor(reached, dtype=torch.int32, device=self._on)
+        reached, self._reached = self._reached, set()
+        ranks = torch.tensor([at in reached for at in range(len(self._slots))], dtype=torch.int32, device=self._on)
         dist.all_reduce(ranks)
-        return [parameter for parameter, count in zip(self._parameters, ranks.tolist(), strict=True) if not count]
+        counts = ranks.tolist()
+        if has_images and not any(counts):  # those samples were not run, as their gradient is known to be 0
+            return []
+        return [parameter for parameter, count in zip(self._parameters, counts, strict=True) if not count]
 
-    def _before_forward(self, model: Any, arguments: object, inputs: dict[str, Any]) -> None:
+    def _before_forward(self, *_: object) -> None:
         """Runs after FSDP2's own hook, so each slot holds its gathered parameter."""
-        self._saw_images |= any(name.startswith("pixel_") for name in inputs)
         if not torch.is_grad_enabled():
             return
         for hook in self._hooks:
