@@ -6,7 +6,7 @@ import shardwise
 
 
 def right_and_short(completion: str, row: dict) -> dict[str, float]:
-    return {"right": float(str(row["answer"]) in completion), "short": -0.01 * len(completion)}
+    return {"right": float(str(row["answer"]) in completion), "short": 0.5 / (1 + 0.01 * len(completion))}
 
 
 summary = shardwise.train(

@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
     except (ShardwiseError, OSError) as error:
         notices.say(f"shardwise: {error}")
         return REQUEUE if isinstance(error, PreemptedError) else BAD_INPUT if isinstance(error, InputError) else FAILED
@@ -44,4 +44,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         notices.say("shardwise: interrupted by Ctrl-C")
         return 128 + signal.SIGINT
+    finally:
+        _drop_what_cannot_be_written()
     return 0
+
+
+def _drop_what_cannot_be_written() -> None:
+    """Python would try again as it exits, and then put a code of its own in place of ours."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
