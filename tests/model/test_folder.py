@@ -34,6 +34,7 @@ def test_in_bf16_every_tensor_has_the_dtype_and_value_that_transformers_gives_it
     load(model, tiny(architecture))
     expected = pretrained(tiny(architecture), dtype=torch.bfloat16)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
 
 
 def test_a_head_that_differs_in_one_element_is_not_tied(folder):

@@ -40,6 +40,13 @@ _SPECIFIC = {
         **{"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 24, "moe_num_shared_experts": 1},
         **{"moe_layer_start_index": 1, "tie_word_embeddings": False},
     },
+    "falcon_h1": {
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "ssm_multipliers": [0.5, 2.0, 1.5, 0.7, 1.2],
+    },
     "glm4_moe": {
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "first_k_dense_replace": 1},
         **{"n_group": 1, "topk_group": 1},

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from shardwise.adapters import experts
-from shardwise.adapters.module import plain_names, stored_tensors
+from shardwise.adapters.module import derived_buffers, plain_names, stored_tensors
 
 EXPERT_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
@@ -109,18 +109,30 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     return {name for name in floating if any(re.search(pattern, name) for pattern in patterns)}
 
 
-def compute_buffers(module: nn.Module, model: Any = None) -> set[int]:
+def compute_buffers(module: nn.Module) -> set[int]:
     """Fill the buffers that no file holds, such as rotary frequencies. Returns the `id` of each."""
+    if not is_pretrained(module):
+        return set().union(*map(compute_buffers, module.children()))
+    from transformers.initialization import guard_torch_init_functions
+
+    # The mark keeps transformers' initialisers away from a tensor, and we want only the derived buffers.
+    stored: list[Any] = list({id(tensor): tensor for tensor in stored_tensors(module).values()}.values())
+    unmarked = [tensor for tensor in stored if not getattr(tensor, "_is_hf_initialized", False)]
+    for tensor in unmarked:
+        tensor._is_hf_initialized = True
+    try:
+        with torch.no_grad(), guard_torch_init_functions():
+            _initialise_above_buffers(module, module)
+    finally:
+        for tensor in unmarked:
+            del tensor._is_hf_initialized
+    return set(map(id, derived_buffers(module).values()))
+
+
+def _initialise_above_buffers(module: nn.Module, model: Any) -> bool:
+    """Whether the module contains a derived buffer. Any module above one may be the one to fill it, as in Falcon-H1."""
     model = module if is_pretrained(module) else model
-    filled = set().union(*(compute_buffers(child, model) for child in module.children()))
-    if model is not None and module._non_persistent_buffers_set:
-        # The mark keeps transformers' initialisers away from a tensor, and we want only the buffers.
-        unmarked: list[Any] = [p for p in module.parameters() if not getattr(p, "_is_hf_initialized", False)]
-        for parameter in unmarked:
-            parameter._is_hf_initialized = True
-        with torch.no_grad():
-            model._init_weights(module)
-        for parameter in unmarked:
-            del parameter._is_hf_initialized
-        filled |= {id(module._buffers.get(name)) for name in module._non_persistent_buffers_set}
-    return filled
+    below = [_initialise_above_buffers(child, model) for child in module.children()]
+    if has_buffers := bool(module._non_persistent_buffers_set) or any(below):
+        model._init_weights(module)
+    return has_buffers

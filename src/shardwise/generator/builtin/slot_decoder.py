@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 class SlotDecoder:
     """Its step has fixed shapes and addresses, and takes nothing from the host, so a graph can replay it."""
 
-    def __init__(self, model: Any, vision: Vision, rotary: Rotary, *, memory: int | None = None, longest: int = 0) -> None:
+    def __init__(
+        self, model: Any, vision: Vision, rotary: Rotary, *, memory: int | None = None, longest: int = 0
+    ) -> None:
         """With the weights it holds at most `memory` bytes. It expects no sequence of more than `longest` tokens."""
         self._model, self._vision, self._on, self.rotary = model, vision, model.device, rotary
         self._memory, self._longest = memory, longest
