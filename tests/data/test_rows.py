@@ -132,6 +132,11 @@ def test_a_table_without_the_column_is_refused_whatever_its_cells_say(tmp_path, 
         read(tmp_path, content)
 
 
+def test_a_row_of_totals_is_pointed_out(tmp_path, caplog):
+    assert read(tmp_path, "prompt,answer\na,1\nTotal,1\n") == [("a", "1"), ("Total", "1")]
+    assert "line 3 looks like a spreadsheet's total" in caplog.text
+
+
 def test_a_file_within_the_limits_but_beyond_the_memory_is_named(tmp_path):
     member = gzip.compress(random.Random(0).randbytes(64 << 10) + b" " * (16 << 20), 1)
     (tmp_path / "large").write_bytes(member * 20)

@@ -16,6 +16,7 @@ from shardwise.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _MOST_LINES_ABOVE = 50
+_SUMMARIES = ("total", "totals", "grand total", "sum")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,8 @@ def read(path: Path, text: str, expected: Expected) -> Iterator[tuple[str, Any]]
             raise
         records = list(_records(path, text, above, delimiter, csv.QUOTE_NONE))  # most scripts quote nothing in a TSV
         log.info("%s: its quotation marks are not paired as a spreadsheet's are, so they are read as text", path)
+    if len(records) > 2 and plain(records[-1][1][0]) in _SUMMARIES:
+        log.warning("%s, line %d looks like a spreadsheet's total, but is used as a row", path, records[-1][0])
     for line, cells in records[1:]:
         where = f"{path}, line {line}"
         if len(cells) > len(header) and "".join(cells[width:]).strip():
