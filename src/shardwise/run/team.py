@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 
+from shardwise.generator.vllm.checks import check_on_accelerator
 from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
 from shardwise.run.config import Config
 from shardwise.run.inputs import Inputs

@@ -15,6 +15,7 @@ from shardwise.transport.choose import Opener
 from shardwise.transport.delta import DeltaLink
 from shardwise.transport.proof import ChecksumError, ProofLink
 from shardwise.transport.protocol import Snapshot
+from shardwise.wire import ConnectionLostError
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,13 @@ class Filler:
 
     def prepare(self, lease: m.Lease) -> None:
         """Reach the holders first, so that most failures come before the first write."""
+        try:
+            self._reach(lease)
+        except ConnectionLostError:  # connections that were kept may have died meanwhile
+            self._transfer.disconnect()
+            self._reach(lease)
+
+    def _reach(self, lease: m.Lease) -> None:
         if lease.base_slots:
             self._transfer.plain.prepare([DeltaLink] * self._ranks)
         elif not lease.relays:
@@ -109,6 +117,13 @@ class Filler:
             self._run(stage, ProofLink, snapshots, Tally())
 
     def _run(self, stage: Stage, opener: Opener, snapshots: list[Snapshot], tally: Tally) -> None:
+        try:
+            self._run_once(stage, opener, snapshots, tally)
+        except ConnectionLostError:  # a link that failed since the last pull, and has healed, left dead connections
+            self._transfer.disconnect()
+            self._run_once(stage, opener, snapshots, tally)
+
+    def _run_once(self, stage: Stage, opener: Opener, snapshots: list[Snapshot], tally: Tally) -> None:
         openers = [opener] * self._ranks
         used = stage.prepare(openers)
         tally.bytes += stage.run(openers, snapshots)

@@ -122,6 +122,8 @@ class Subscriber:
         if version is not None or exact:
             version = arguments.whole_number("version", version)
         timeout = arguments.seconds("timeout", timeout)
+        if self._relay:
+            self._relay[0].check()
         self._watched.refresh()
         if self._generation != self._watched.generation:
             self._suspend()

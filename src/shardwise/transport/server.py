@@ -34,6 +34,11 @@ class Server:
             sender.group.rank() if sender else None,
         )
 
+    def check(self) -> None:
+        """Raise if readers can no longer connect."""
+        for listener in self._listeners:
+            listener.failures.check()
+
     def close(self) -> None:
         while self._listeners:
             self._listeners.pop().close()
