@@ -1,6 +1,6 @@
 """Decoding and training on one accelerator, against transformers and against what the device itself can do.
 
-benchmarks/gpu.py calls these with a model's folder. A rehearsal runs the same code on a few tokens.
+benchmarks/gpu.py calls these with a model's folder. A rehearsal runs the same code on a few tokens, and gives no verdict.
 """
 
 import gc
@@ -69,7 +69,8 @@ def decoding(folder: str | Path, rehearse: bool) -> None:
         f"decoding reaches {limit / warm:.0%} of that limit, with the prompts' time included."
     )
     speed_up = tokens / warm / (their_tokens / their_seconds)
-    print_verdicts([judged("Decoding, against `generate`", speed_up, "x", at_least=5)])
+    if not rehearse:
+        print_verdicts([judged("Decoding, against `generate`", speed_up, "x", at_least=5)])
 
 
 def training(folder: str | Path, rehearse: bool) -> None:
@@ -84,7 +85,7 @@ def training(folder: str | Path, rehearse: bool) -> None:
         rollout = Rollout(prompt, response, (0.0,) * len(response), (True,) * len(response), "length", sampling, 0)
         samples.append(Sample(rollout, stream.choice((-1.0, 1.0))))
 
-    peak = _matmul_rate(on, 256 if rehearse else 8192)
+    peak = _matmul_rate(on, 64 if rehearse else 8192)
     print(f"\nA bf16 matrix product runs at {peak / 1e12:.3g} TFLOP/s. Work that is done twice is counted once.")
     print_table(["Training", "Tokens a second", "TFLOP/s", "Share of that rate"], [])
     shares = []
@@ -99,7 +100,8 @@ def training(folder: str | Path, rehearse: bool) -> None:
             shares.append(rate / peak)
             name = f"{name}, {settings.micro_batch_tokens} tokens a pass"
             print(f"| {name} | {count * length / seconds:.0f} | {rate / 1e12:.3g} | {shares[-1]:.0%} |", flush=True)
-    print_verdicts([judged("Training without checkpointing, of the bf16 rate", 100 * shares[0], "%", at_least=35)])
+    if not rehearse:
+        print_verdicts([judged("Training without checkpointing, of the bf16 rate", 100 * shares[0], "%", at_least=35)])
 
 
 def _decode_with_ours(

@@ -17,8 +17,8 @@ class WideTensors(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
         for each in tree_leaves(result):
-            if type(each) is torch.Tensor and each.dtype == torch.float32 and each.ndim > 1:
-                if each.shape[-1] in self._ids:
-                    self._alive.setdefault(each.untyped_storage(), each.shape[:-1].numel())
-                    self.most_rows = max(self.most_rows, sum(self._alive.values()))
+            is_matrix = type(each) is torch.Tensor and each.ndim > 1
+            if is_matrix and each.dtype == torch.float32 and each.shape[-1] in self._ids:
+                self._alive.setdefault(each.untyped_storage(), each.shape[:-1].numel())
+                self.most_rows = max(self.most_rows, sum(self._alive.values()))
         return result

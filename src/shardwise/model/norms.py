@@ -44,7 +44,11 @@ def _is_usual(module: Any) -> bool:
         return False
     if len(inspect.signature(type(module).forward).parameters) != 2:
         return False
-    found, wanted = (_try(each, module, device.HOST, torch.float32)[0] for each in (type(module).forward, _definition))
+    wanted = _try(_definition, module, device.HOST, torch.float32)[0]
+    try:
+        found = _try(type(module).forward, module, device.HOST, torch.float32)[0]
+    except Exception:  # it takes another shape, and may refuse ours in any way
+        return False
     return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-4, atol=1e-6)
 
 
@@ -53,6 +57,7 @@ def _try(forward: Any, norm: Any, on: torch.device, dtype: torch.dtype) -> list[
     width = norm.weight.shape[0]
     with torch.inference_mode(False), torch.enable_grad():
         weight, states, of_output = shortcuts.random_tensors([(width,), (2, 3, width), (2, 3, width)], on, dtype)
+        states[0] *= 0.003  # where the epsilon matters
         stand_in = copy.copy(norm)
         stand_in._parameters = {"weight": nn.Parameter(weight)}
         output = forward(stand_in, states.requires_grad_())

@@ -1,5 +1,6 @@
 """Run a transformers model on a packed row, and find out whether it can be."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -64,9 +65,10 @@ def same_logits(found: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
     return bool(error <= (1e-4 if dtype == torch.float32 else 0.15))  # bf16's own rounding gives about 0.03
 
 
-def counts_places(model: Any) -> bool:
-    """Whether it scales a query by its place in the row, and not by its position. No short trial would show that."""
-    return bool(getattr(model.config.get_text_config(), "attn_temperature_tuning", False))
+def first_place_that_counts(model: Any) -> int:
+    """Llama 4 scales a query by its place in the row, not its position, from so far on that no trial would show it."""
+    config = model.config.get_text_config()
+    return int(config.floor_scale) if getattr(config, "attn_temperature_tuning", False) else sys.maxsize
 
 
 def attending(attend: Attend) -> dict[str, Any]:
@@ -113,7 +115,7 @@ def obstacle(model: Any) -> str | None:
         return "it has sliding or sparse attention"
     if getattr(config, "attn_logit_softcapping", None) or any(hasattr(module, "sinks") for module in inner.modules()):
         return "its attention is capped or has sinks"
-    if counts_places(model):
+    if first_place_that_counts(model) < sys.maxsize:
         return "its attention depends on a token's place in the row"
     if not (model._supports_attention_backend or model._supports_flash_attn):
         return "its attention cannot be replaced"

@@ -24,7 +24,7 @@ class Distribution(NamedTuple):
 
 def score(logits: Tensor, targets: Tensor, distribution: Distribution, *, fused: bool) -> tuple[Tensor, Tensor]:
     """For logits of [tokens, ids], each target's log-probability and the entropy at its place. Both have gradients."""
-    function = _FusedScores if fused and len(logits) else _PlainScores
+    function: Any = _FusedScores if fused and len(logits) else _PlainScores
     scores: tuple[Tensor, Tensor] = function.apply(logits.contiguous(), targets, distribution)
     return scores
 

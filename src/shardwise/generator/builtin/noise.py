@@ -46,7 +46,7 @@ def gumbel(streams: Tensor, count: int) -> Tensor:
     bits = wrapped | ((folded >> turn) & ~((torch.full_like(turn, -2)) << (63 - turn)))
     # NumPy draws again after a 0, which comes once in 2^53.
     fraction = ((bits >> (64 - _FRACTION_BITS)) & ((1 << _FRACTION_BITS) - 1)).clamp(min=1)
-    uniform = 1 - fraction.double() * 2.0**-_FRACTION_BITS
+    uniform: Tensor = 1 - fraction.double() * 2.0**-_FRACTION_BITS
     return uniform.log_().neg_().log_().neg_().float()
 
 

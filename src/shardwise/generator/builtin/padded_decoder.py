@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -25,6 +26,13 @@ log = logging.getLogger(__name__)
 class PaddedDecoder:
     """Rows move in step, so a batch starts only when the last has ended."""
 
+    # These three have an entry for each row of the cache, and the next two for each of `_rows`.
+    _tokens: Tensor  # that the next forward pass reads
+    _mask: Tensor
+    _regimes: NDArray[np.int64]
+    _last: Tensor
+    _streams: Tensor
+
     def __init__(self, model: Any, rotary: Rotary) -> None:
         self._model, self._on, self.rotary = model, model.device, rotary
         self._accepted = inspect.signature(model.forward).parameters.keys()
@@ -33,7 +41,8 @@ class PaddedDecoder:
             log.warning("this model has no cache that we can use, so each token reads its whole row again")
         self._rows: list[int] = []  # for each row, where it is in the cache, which has a prompt once at first
         self._cache: Any = None
-        self._can_pad = "position_ids" in self._accepted and not packed.counts_places(model) and self._try_padding()
+        can_pad = "position_ids" in self._accepted and self._try_padding()
+        self._longest_padded = packed.first_place_that_counts(model) if can_pad else 0
 
     def begin(self, requests: Sequence[Request], sampling: Sampling, most_rows: int) -> int:
         self._sampling = sampling
@@ -41,8 +50,9 @@ class PaddedDecoder:
         return most_rows
 
     def takes(self, joining: Sequence[Request], request: Request) -> bool:
-        """A model that padding would change gets equal lengths."""
-        fits = not joining or self._can_pad or len(joining[0].prompt) == len(request.prompt)
+        """Where padding would change the logits, it takes equal lengths."""
+        lengths = {len(each.prompt) for each in (*joining, request)}
+        fits = len(lengths) == 1 or max(lengths) + self._sampling.max_new_tokens <= self._longest_padded
         return fits and not self._rows
 
     def admit(self, starts: Sequence[Start]) -> Tensor:
@@ -112,9 +122,9 @@ class PaddedDecoder:
 
     @torch.inference_mode()
     def _try_padding(self) -> bool:
-        """Whether a prompt's logits are the same beside a longer one. Some recurrent layers read the padding."""
-        short, long = (29, 17, 18), tuple(range(8, 28))
-        alone, beside = (self._read_prompts(prompts)[:1] for prompts in ([short], [short, long]))
+        """Whether prompts have the same logits beside a longer one. Some recurrent layers read the padding."""
+        short, long = [(8 + at, 29 - at) for at in range(8)], tuple(range(8, 15))
+        alone, beside = (self._read_prompts(prompts)[: len(short)] for prompts in (short, [*short, long]))
         self.release()
         if packed.same_logits(beside, alone, self._model.dtype):
             return True

@@ -50,9 +50,9 @@ def draw(logprobs: Tensor, streams: Tensor) -> Tensor:
     side = _side(vocabulary)
     blocks = pad(logprobs, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
     of_blocks, within = noise.gumbel(streams, 2 * side).split(side, 1)
-    block = (blocks.logsumexp(2) + of_blocks).argmax(1)
+    block = torch.argmax(blocks.logsumexp(2) + of_blocks, 1)
     members = blocks.gather(1, block[:, None, None].expand(rows, 1, side))[:, 0]
-    return block * side + (members + within).argmax(1)
+    return block * side + torch.argmax(members + within, 1)
 
 
 def likeliest_only(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
