@@ -1,6 +1,7 @@
 """Functions of the user's own, named as `file.py:function`."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,10 +16,16 @@ Function = Callable[..., Any]
 
 
 def load(key: str, reference: str) -> Function:
-    """`key` is the config key that named it."""
+    """A function of two arguments, as an advantage and a loss are. `key` is the config key that named it."""
     found = load_several(key, reference)
     if not callable(found):
         raise InputError(f"{key}: {reference} is a list, and not one function")
+    try:
+        inspect.signature(found).bind(None, None)
+    except TypeError as error:
+        raise InputError(f"{key}: {reference} cannot be called with two arguments: {error}") from None
+    except ValueError:  # compiled code may not tell its parameters
+        pass
     return found
 
 

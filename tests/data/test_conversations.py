@@ -98,8 +98,8 @@ def by_transformers(tokenizer, row, **options):
     return tokenizer.apply_chat_template(row["prompt"], tokenize=False, **options)
 
 
-def rendered(tokenizer, examples, expand=None, **settings):
-    return list(map(Renderer(tokenizer, DataSettings(["p"], **settings), expand).text, examples))
+def rendered(tokenizer, examples, processor=None, **settings):
+    return list(map(Renderer(tokenizer, DataSettings(["p"], **settings), processor).text, examples))
 
 
 @pytest.mark.parametrize("write", [as_json, as_parquet, as_csv, as_csv_by_pandas, as_dataset_of_json])

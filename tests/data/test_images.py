@@ -9,7 +9,7 @@ from shardwise import InputError
 from shardwise.data import images
 from shardwise.data.examples import Example
 from shardwise.data.lengths import Limit, fit
-from shardwise.data.prompts import Renderer
+from shardwise.data.prompts import Processor, Renderer
 from shardwise.data.settings import DataSettings
 from shardwise.model.vision import Vision
 from tests.data.test_conversations import as_json, as_parquet, examples_of, rendered, text, tokenizer_with, user
@@ -80,7 +80,7 @@ def test_images_keep_their_places(tmp_path, write, template):
     rows = [{"prompt": [user(parts)], "images": ["listed.png"]}, {"prompt": [user([text("none")])]}]
     examples, tokenizer = examples_of(tmp_path, rows, write), tokenizer_with(template)
     assert [[path.name for path in each.images] for each in examples] == [["own.png", "listed.png"], []]
-    assert rendered(tokenizer, examples, expand=print) == [
+    assert rendered(tokenizer, examples, Processor(print)) == [
         tokenizer.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True) for row in rows
     ]
 
@@ -92,12 +92,12 @@ def test_images_keep_their_places(tmp_path, write, template):
 def test_a_template_must_show_every_image(tmp_path, template, message):
     examples = examples_of(tmp_path, [{"prompt": "what?", "images": ["a.png"]}])
     with pytest.raises(InputError, match=f"line 1: the chat template.* {message}"):
-        rendered(tokenizer_with(template), examples, expand=print)
+        rendered(tokenizer_with(template), examples, Processor(print))
 
 
 def test_an_image_token_without_an_image_is_found_far_into_a_file(tiny):
     vision = Vision(tiny("qwen2_5_vl"), {})
-    renderer = Renderer(vision.processor.tokenizer, DataSettings(["p"]), vision.expand, [49])
+    renderer = Renderer(vision.processor.tokenizer, DataSettings(["p"]), Processor(vision.expand, [49]))
     examples = [*[Example("", "a", None, {})] * 1100, Example("last", "<|image_pad|>", None, {})]
     with pytest.raises(InputError, match=r"last: .* has the image token"):
         fit(examples, renderer, Limit(1000, "the test"), "refuse")

@@ -52,13 +52,14 @@ def test_parquet_adds_no_keys_and_widens_no_answer(tmp_path):
         (pa.array([0.1], pa.float32()), 0.1, "0.1"),
         (pa.array([[0.1, 0.5]], pa.list_(pa.float32(), 2)), [0.1, 0.5], [0.1, 0.5]),
         (pa.array([2.0]), 2.0, "2.0"),
+        (pa.array([float("nan")]), float("nan"), None),
         (pa.array([2**64 - 1], pa.uint64()), 2**64 - 1, str(2**64 - 1)),
         (pa.array([Decimal("0.00000010")]), "0.00000010", "0.00000010"),
         (pa.array([datetime.date(2024, 1, 2)]), "2024-01-02", "2024-01-02"),
         (pa.array([datetime.datetime(2024, 1, 2, 3, 4)]), "2024-01-02 03:04:00", "2024-01-02 03:04:00"),
         (pa.array(['{"a": [1, "x"]}'], pa.json_()), {"a": [1, "x"]}, {"a": [1, "x"]}),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_each_type_of_arrow_has_its_plain_value(tmp_path, column, value, answer):
     pyarrow.parquet.write_table(pa.table({"prompt": ["p"], "answer": column}), tmp_path / "t")

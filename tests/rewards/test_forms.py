@@ -148,6 +148,13 @@ def test_a_list_of_functions_adds_up_as_under_trl(score):
     assert (first.notes, penalty < 0) == ({"code": None}, True)
 
 
+def test_each_function_of_a_list_gets_the_keywords_that_it_takes(score):
+    functions = [lambda text, row, bonus: bonus, lambda text, row: 1]
+    assert score(functions, bonus=2)[0] == Score(3, {"<lambda>": 2, "<lambda>_2": 1})
+    with pytest.raises(InputError, match="no function in f takes malus"):
+        score(functions, bonus=2, malus=1)
+
+
 def test_verls_scorer_wants_the_marked_number():
     completions = ["so #### 1,250", "#### 3 no, #### 1250", "#### 1251", "1250", "#### 1250" + " " * 300]
     worker = RewardWorker(verl.NAME, ScoringSettings(), ["prompt", "answer"])

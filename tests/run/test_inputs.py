@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from shardwise import InputError, RunError
+from shardwise import InputError, RunError, plugins
+from shardwise.model.vision import Vision
 from shardwise.rewards.messages import Score
 from shardwise.run import api, parsing
 from shardwise.run.experience import Group, held_back_part
 from shardwise.run.inputs import read_inputs
 from shardwise.run.sampler import Sampler
+from tests.support import models
 from tests.support.runs import REWARDS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
@@ -57,6 +59,26 @@ def test_images_on_a_model_that_cannot_take_them_are_refused_without_its_weights
     (runs.root / "model" / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"line 2: images need packed sequences.*sliding"):
         read_inputs(config_of(runs, *settings))
+
+
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_a_processor_opens_a_prompt_with_one_bos(runs, tiny, opening):
+    Image.new("RGB", (56, 56)).save(picture := runs.root / "a.png")
+    template = opening + models.VISION_TEMPLATE.removeprefix("{{ bos_token }}")
+    (runs.root / "t.jinja").write_text(template)
+    parts = [{"type": "text", "text": "what?"}, {"type": "image", "path": str(picture)}]
+    prompts = [[{"role": "user", "content": parts[:count]}] for count in (1, 2)]
+    runs.data.write_text("\n".join(json.dumps({"prompt": each}) for each in prompts))
+    inputs = read_inputs(config_of(runs, f"model.path={tiny('qwen2_5_vl')}", f"data.template={runs.root / 't.jinja'}"))
+    processor = Vision(tiny("qwen2_5_vl"), {}).processor
+    expected = [processor.apply_chat_template(each, chat_template=template, tokenize=True)[0] for each in prompts]
+    assert [each.tokens for each in inputs.prompts(inputs.train, inputs.sampling)] == expected
+
+
+@pytest.mark.parametrize("key", ["algorithm.advantage", "algorithm.loss"])
+def test_a_function_with_other_parameters_is_refused_as_it_is_loaded(key):
+    with pytest.raises(InputError, match=f"{key}: .*_square cannot be called with two arguments"):
+        plugins.load(key, f"{REWARDS}:_square")
 
 
 def test_an_error_of_the_system_becomes_ours_and_names_the_file(runs, monkeypatch):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -188,4 +189,6 @@ def _as_typed(answer: object) -> object:
         return str(answer).lower()
     if isinstance(answer, TypedFloat):
         return answer.text
+    if isinstance(answer, float) and math.isnan(answer):  # as pandas writes a missing one
+        return None
     return str(answer) if isinstance(answer, int | float) else answer

@@ -49,6 +49,8 @@ def fit(examples: list[Example], renderer: Renderer, limit: Limit, overlong: str
     for at, example in enumerate(examples):
         nbytes, frame = _measure(example)
         if nbytes > _MOST_BYTES_A_TOKEN * limit.tokens:
+            if overlong.startswith("truncate"):  # it will be used
+                renderer.text(example)
             lengths.append(nbytes)
             continue
         if at < _ALWAYS_RENDERED or len(example.messages) > 2 or renderer.spells_a_placeholder(example):

@@ -31,14 +31,19 @@ class Prompt(NamedTuple):
     images: tuple[bytes, ...]
 
 
-class Renderer:
-    """`placeholder_ids` are the tokens that stand for images."""
+class Processor(NamedTuple):
+    """What a renderer needs of a vision-language model's processor."""
 
-    def __init__(
-        self, tokenizer: Any, settings: DataSettings, expand: Expand | None = None, placeholder_ids: Sequence[int] = ()
-    ) -> None:
-        self._tokenizer, self._settings, self._expand = tokenizer, settings, expand
-        self._placeholders: list[str] = tokenizer.convert_ids_to_tokens(list(placeholder_ids))
+    expand: Expand
+    placeholder_ids: Sequence[int] = ()  # the tokens that stand for images
+    adds_bos: bool = False  # to a template's text that has none, as a tokenizer by itself does not
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, settings: DataSettings, processor: Processor | None = None) -> None:
+        self._tokenizer, self._settings, self._processor = tokenizer, settings, processor
+        placeholder_ids = list(processor.placeholder_ids) if processor else []
+        self._placeholders: list[str] = tokenizer.convert_ids_to_tokens(placeholder_ids)
         self._raw = settings.template == "raw"
         own = settings.template not in ("model", "raw")
         source = read_text(Path(settings.template), _MAX_TEMPLATE_BYTES) if own else None
@@ -55,10 +60,11 @@ class Renderer:
         by_default = getattr(tokenizer, _SANITISE, False)
         self._sanitises = not self._raw and settings.template_options.get(_SANITISE, by_default)
         bos = tokenizer.bos_token_id
-        self._bos = bos if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else None
+        wanted = self._raw or (processor is not None and processor.adds_bos)
+        self._bos = bos if wanted and bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else None
 
     def text(self, example: Example) -> str:
-        if example.images and not self._expand:
+        if example.images and not self._processor:
             raise InputError(f"{example.where} has images, but the model takes only text")
         if not self._raw:
             return self._template.text(*self._conversation(example), example.where)
@@ -95,12 +101,12 @@ class Renderer:
                         f"{example.where}: a prompt with images spells out one of the model's control tokens"
                     )
                 tokens = sanitised
-            elif self._expand:
+            elif self._processor:
                 try:
-                    tokens = self._expand(text, pictures)
+                    tokens = self._processor.expand(text, pictures)
                 except Exception as error:  # processors share no kind of error
                     raise InputError(f"{example.where}: the model's processor refused the prompt: {error}") from None
-            if self._raw and self._bos is not None and tokens[:1] != [self._bos]:
+            if self._bos is not None and tokens[:1] != [self._bos]:
                 tokens = [self._bos, *tokens]
             if not tokens:
                 raise InputError(f"{example.where}: the prompt has no tokens")
@@ -134,6 +140,6 @@ class Renderer:
                 "the last message is the assistant's, so the model sees it and starts another. If it is the answer, "
                 f"take it out; if the model is to go on with it, set data.template_options.{_CONTINUE}=true",
             )
-        if self._expand and not example.images and images.MARKER in str(example.prompt):
+        if self._processor and not example.images and images.MARKER in str(example.prompt):
             self._template.warn_once(example.where, f"it has {images.MARKER}, but no images (data.image_column)")
         return messages, {**options, "add_generation_prompt": not options.get(_CONTINUE)}

@@ -60,7 +60,7 @@ class Template:
 
     def _trial(self, messages: Messages, options: Mapping[str, Any]) -> str | None:
         try:
-            return str(self._call(messages, options, tokenize=False))
+            return str(self._call(messages, options, tokenize=False)).lower()  # a template may change a mark's case
         except Exception:
             return None
 

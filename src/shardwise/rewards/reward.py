@@ -2,17 +2,18 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 from shardwise.data import values
+from shardwise.errors import InputError
+from shardwise.plugins import Function
 from shardwise.rewards import results
 from shardwise.rewards.forms import Caller, Samples
 from shardwise.rewards.messages import Form, Row, Score, Task
 from shardwise.rewards.trl import Logs
 
-Function = Callable[..., Any]
 Functions = Function | Sequence[Function]
 
 
@@ -24,6 +25,9 @@ class Reward:
         if callable(functions):
             self.callers = {name: Caller(name, functions, keywords, columns)}
         else:
+            taken = {keyword for function in functions for keyword in _named_by(function, keywords)}
+            if unused := keywords.keys() - taken:
+                raise InputError(f"scoring.kwargs: no function in {name} takes {min(unused)}")
             self.callers = {
                 own: Caller(f"{own} in {name}", function, _named_by(function, keywords), columns)
                 for own, function in zip(_distinct_names(functions), functions, strict=True)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from shardwise.data.examples import Example, read_examples
 from shardwise.data.lengths import Limit, fit
-from shardwise.data.prompts import Prompt, Renderer
+from shardwise.data.prompts import Processor, Prompt, Renderer
 from shardwise.data.rollout import Rollout, Sampling
 from shardwise.errors import InputError
 from shardwise.model import files
@@ -125,7 +126,16 @@ def _renderer(config: Config, folder: Path, facts: files.ModelFacts) -> Renderer
     if isinstance(template, dict):  # unlike a tokenizer, a processor takes no other for a row with tools
         template = template.get("default")
     facts.tokenizer.chat_template = template or facts.tokenizer.chat_template
-    return Renderer(facts.tokenizer, config.data, vision.expand, facts.placeholder_ids)
+    processor = Processor(vision.expand, facts.placeholder_ids, _adds_bos(vision.processor))
+    return Renderer(facts.tokenizer, config.data, processor)
+
+
+def _adds_bos(processor: Any) -> bool:
+    try:
+        tokens = processor(text=["a"])["input_ids"][0]
+    except Exception:  # it takes no text without an image; most leave the choice to their tokenizer
+        return True
+    return bool(tokens[0] == processor.tokenizer.bos_token_id)
 
 
 def _limit(config: Config, facts: files.ModelFacts, new_tokens: int, *, trained: bool) -> Limit:
