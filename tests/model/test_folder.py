@@ -8,9 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from shardwise import InputError, load
+from shardwise import InputError, load, restore, save
 from shardwise.model.build import has_own_head, on_meta
 from shardwise.model.files import read_facts
+from shardwise.model.vision import Vision
 from shardwise.run.driver import dry_run
 from tests.support import models
 from tests.support.begun import begin, inputs_for
@@ -199,3 +200,21 @@ def test_what_is_not_used_is_named(folder, caplog, change, notice):
     change(folder)
     run_dry(folder)
     assert notice in caplog.text
+
+
+def test_images_are_refused_for_a_model_that_attends_both_ways_within_them(tmp_path):
+    transformers.PaliGemmaConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="attends both ways"):
+        Vision(tmp_path, {}).expand("<image>", [b"an image"])
+
+
+def test_a_checkpoint_that_tied_the_head_goes_on_in_a_model_that_does_not(tmp_path):
+    tied, untied = models.build(), models.build(tie_word_embeddings=False)
+    before, after = torch.optim.AdamW(tied.parameters()), torch.optim.AdamW(untied.parameters())
+    tied(torch.arange(9)[None]).logits.square().sum().backward()
+    before.step()
+    save(tmp_path, model=tied, optimizer=before)
+    restore(tmp_path, model=untied, optimizer=after)
+    assert torch.equal(models.logits(untied), models.logits(tied))
+    for parameter in (untied.lm_head.weight, untied.model.embed_tokens.weight):
+        torch.testing.assert_close(after.state[parameter], before.state[tied.lm_head.weight], rtol=0, atol=0)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from shardwise import CheckpointError, RunError, restore, save
+from shardwise.checkpoint import manifest
 from shardwise.errors import DamagedCheckpointError
 from shardwise.run import origin
 from shardwise.run.checkpoints import on_disk
@@ -68,6 +69,12 @@ def test_a_failed_read_costs_a_run_neither_its_checkpoint_nor_its_metrics(runs):
     outcome = runs.attempt("run", prepare=one_failed_read)
     assert (outcome.code, "step-2/rank-00000" in outcome.err, "Input/output error" in outcome.err) == (1, True, True)
     assert (runs.steps_saved("run"), runs.lines("run")) == ([1, 2], before)
+
+
+def test_a_disk_that_fills_at_the_manifest_names_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "write", partial(fail, errno.ENOSPC))
+    with pytest.raises(CheckpointError, match=f"cannot write {tmp_path / 'step'}: No space"):
+        save(tmp_path / "step", state={"w": torch.ones(3)})
 
 
 def test_checkpoints_that_cannot_be_listed_are_not_taken_for_none(tmp_path, monkeypatch):

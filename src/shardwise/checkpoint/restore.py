@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.adapters.optimizer import OptimizerState
+from shardwise.adapters.optimizer import PREFIX, OptimizerState
 from shardwise.adapters.shard import State
 from shardwise.checkpoint import background, contents, manifest, rng, values, verify
 from shardwise.checkpoint.peers import Peers
 from shardwise.checkpoint.reading import lanes_for, read_copies
+from shardwise.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.errors import LayoutError, refuse_url
 from shardwise.layout import plan
 from shardwise.sizes import DEFAULT_BUDGET, parse_budget
@@ -56,6 +58,7 @@ def _check(
     saved = manifest.read(folder)
     files = verify.open_files(folder, saved)
     plain = values.decode(saved.values)
+    files = _with_state_for_tied_names(files, plain)
     if scheduler is not None and contents.SCHEDULER not in plain:
         raise LayoutError(f"{folder} was saved without a scheduler")
     adapter = OptimizerState(optimizer, model) if optimizer is not None else None
@@ -81,3 +84,23 @@ def _check(
         return dict(plain[contents.EXTRA])
 
     return fill
+
+
+def _with_state_for_tied_names(files: list[StoredFile], plain: dict[str, Any]) -> list[StoredFile]:
+    """A tied weight has one optimizer state. Offer it under all its names, for a model that keeps them apart."""
+    other_names: dict[str, list[str]] = {}
+    for names in {piece.names for file in files for piece in file.pieces if len(piece.names) > 1}:
+        with_state = [name for name in names if f"{PREFIX}parameter/{name}" in plain]
+        if len(with_state) == 1:
+            other_names[with_state[0]] = [name for name in names if name not in with_state]
+    for name, others in other_names.items():
+        plain |= {f"{PREFIX}parameter/{other}": plain[f"{PREFIX}parameter/{name}"] for other in others}
+
+    def with_other_names(stored: StoredPiece) -> StoredPiece:
+        entry, _, parameter = stored.piece.name.rpartition("/")
+        if not (entry.startswith(PREFIX) and parameter in other_names):
+            return stored
+        names = (*stored.piece.names, *(f"{entry}/{other}" for other in other_names[parameter]))
+        return stored._replace(piece=replace(stored.piece, names=names))
+
+    return [StoredFile(file.path, list(map(with_other_names, file.stored))) for file in files]

@@ -110,7 +110,10 @@ def _write(
     def publish() -> None:
         if peers.rank == 0:
             merged = {key: value for each in reversed(written) for key, value in each.values.items()}
-            commit.commit(file.parent, folder, Manifest(peers.size, [each.file for each in written], merged))
+            try:
+                commit.commit(file.parent, folder, Manifest(peers.size, [each.file for each in written], merged))
+            except OSError as error:
+                raise CheckpointError(f"cannot write {error.filename or folder}: {error.strerror}") from None
 
     try:
         written = peers.together(write_ours, _Written)

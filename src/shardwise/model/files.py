@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from shardwise.errors import InputError
 from shardwise.model import hub
-from shardwise.model.contents import COMPANIONS as COMPANIONS
 
 ADAPTER_CONFIG = "adapter_config.json"
 _GENERATION_CONFIG = "generation_config.json"
@@ -20,10 +19,8 @@ class ModelFacts(NamedTuple):
     vision: bool
 
 
-def locate(path: str, revision: Any = None, *, weights: bool = True) -> Path:
+def locate(path: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """The model's folder, after downloading it if `path` is a hub name."""
-    if revision is COMPANIONS:
-        revision, weights = None, False
     if revision and Path(path).is_dir():
         raise InputError(f"model.revision is for a model on the hub, and {path} is a folder")
     folder = Path(path) if Path(path).is_dir() else hub.download(path, revision, weights=weights)

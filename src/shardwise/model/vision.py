@@ -15,6 +15,9 @@ from shardwise.data.images import decode
 from shardwise.data.packing import Row
 from shardwise.errors import InputError
 
+# Their image tokens also attend to later ones, and a packed row is causal throughout.
+_ATTEND_BOTH_WAYS = ("gemma3", "gemma4", "gemma4_unified", "git", "molmo2", "molmo3", "paligemma")
+
 
 class Vision:
     def __init__(self, folder: str | Path, options: Mapping[str, Any]) -> None:
@@ -24,9 +27,8 @@ class Vision:
     def processor(self) -> Any:
         """Without its video part, which would need torchvision."""
         extras.require("PIL", "vision", "a vision-language model")
-        config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         try:
-            whole = transformers.PROCESSOR_MAPPING[type(config)]
+            whole = transformers.PROCESSOR_MAPPING[type(self._config)]
             processor = _without_video(whole, self._folder).from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # a damaged file can raise anything
             raise InputError(f"model.path: cannot read the image processor in {self._folder}: {error}") from None
@@ -34,12 +36,20 @@ class Vision:
             raise InputError(f"model.image_options: this model's image processor has no setting {min(unknown)}")
         return processor
 
+    @cached_property
+    def _config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+
     def expand(self, text: str, images: Sequence[bytes]) -> list[int]:
         if not images:
             tokens: list[int] = self.processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
             if self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token)) in tokens:
                 raise ValueError(f"it has the image token {self.processor.image_token}, but no image")
             return tokens
+        if self._config.model_type in _ATTEND_BOTH_WAYS:
+            raise InputError(
+                f"a {self._config.model_type} model attends both ways within an image, which runs cannot do"
+            )
         options = {"add_special_tokens": False, **self._options}
         return list(self.processor(text=[text], images=[list(map(decode, images))], **options)["input_ids"][0])
 
@@ -48,7 +58,8 @@ class Vision:
         keys = [key for run in row.runs if not run.shared for key in row.lines[run.line].images]
         pictures = [[decode(images[key]) for key in keys]]
         pixels = self.processor.image_processor(pictures, return_tensors="pt", **self._options)
-        inputs = {name: each for name, each in pixels.items() if name.startswith(("pixel_", "image_"))}
+        taken = inspect.signature(type(model).forward).parameters
+        inputs = {name: each for name, each in pixels.items() if name.startswith(("pixel_", "image_")) or name in taken}
         if "image_grid_thw" not in inputs or not hasattr(model.base_model, "get_rope_index"):
             return inputs, [torch.arange(len(line.tokens)) for line in row.lines]
 
