@@ -1,6 +1,6 @@
 """Decoding and training on one accelerator, against transformers and against what the device itself can do.
 
-benchmarks/gpu.py calls these with a model's folder. A rehearsal runs the same code on a few tokens, and gives no verdict.
+benchmarks/gpu.py calls these with a model's folder. A rehearsal runs them on a few tokens, and gives no verdict.
 """
 
 import gc

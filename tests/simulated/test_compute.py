@@ -51,7 +51,7 @@ def test_the_samples_are_the_model_s(simulated, tiny, architecture):
 
 
 def waits_of_33_tokens(folder):
-    engine, sampling = engine_for(folder, "float32"), Sampling(1.0, 33, 46, (), ("a", "k"), (5,), 0.98, 44)
+    engine, sampling = engine_for(folder, "float32"), Sampling(1.0, 33, 46, (), ("a",), (5,), 0.98, 44)
     lengths = [len(each.response) for each in generate(engine, sampling)]
     assert min(lengths) < max(lengths) == 33
     with mock.patch.object(device, "return_freed_memory"):

@@ -23,6 +23,7 @@ class Update(msgspec.Struct, frozen=True):
     tokens: int  # that count for the loss, on all ranks together
     has_gradient: bool
     images: dict[str, bytes]
+    has_images: bool = False  # in any of its samples, on any rank, also those that are not run
 
 
 def plan_updates(
@@ -44,9 +45,10 @@ def plan_updates(
         needed = [sample for sample in samples if sample.advantage or algorithm.needs_flat_samples]
         # One group is always read, which keeps the log-probability check alive.
         shares = cut_micro_batches(needed or samples[: len(groups[index])], ranks, most_tokens, packed=packed)
+        has_images = any(sample.rollout.images for sample in samples)
         for updates, micro_batches in zip(by_rank, shares, strict=True):
             used = {key: images[key] for batch in micro_batches for sample in batch for key in sample.rollout.images}
-            updates.append(Update(micro_batches, sum(lengths), bool(needed), used))
+            updates.append(Update(micro_batches, sum(lengths), bool(needed), used, has_images))
     return by_rank
 
 

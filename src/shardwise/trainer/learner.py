@@ -44,7 +44,7 @@ class Learner:
         for _ in range(algorithm.epochs):
             for update, old, reference in zip(updates, olds, references, strict=True):
                 sums += self._accumulate(update, sampling, old, reference)
-                norms.append(self._apply_gradient())
+                norms.append(self._apply_gradient(update))
         dist.all_reduce(sums)
         totals = dict(zip(_SUMS, (sums / self._setup.trainer.tp).tolist(), strict=True))
         per_update = ("loss", "clip_fraction", *["kl"] * bool(algorithm.kl_coef))
@@ -115,9 +115,10 @@ class Learner:
         return loss, kl, clipped.sum()
 
     @torch.no_grad()
-    def _apply_gradient(self) -> float:
+    def _apply_gradient(self, update: Update) -> float:
         """Clip and step, unless the gradient is not finite. Returns its norm before clipping."""
-        gradients, limit = self.policy.gradients(), self._setup.optim.max_grad_norm
+        gradients = self.policy.gradients(has_images=update.has_images)
+        limit = self._setup.optim.max_grad_norm
         norm = math.sqrt(self.policy.totals(list(torch._foreach_pow(torch._foreach_norm(gradients), 2))).sum())
         if math.isfinite(norm):
             if limit and norm > limit:
