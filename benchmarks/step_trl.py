@@ -6,9 +6,11 @@ import time
 from pathlib import Path
 
 import datasets
+import torch
 import transformers
 import trl
 
+from shardwise import plugins
 from shardwise.data.examples import read_examples
 from shardwise.rewards.builtin import BUILT_IN
 from shardwise.run.parsing import parse
@@ -24,6 +26,8 @@ class Recorder(transformers.TrainerCallback):
         self.rewards, self._started = [], time.perf_counter()
 
     def on_step_end(self, *_, **__) -> None:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         line = {"time/step": time.perf_counter() - self._started, "reward/mean": sum(self.rewards) / len(self.rewards)}
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
@@ -31,19 +35,16 @@ class Recorder(transformers.TrainerCallback):
 
 def main() -> None:
     config = parse(sys.argv[1:])
-    recorder, system = (
-        Recorder(Path(config.run.dir, "metrics.jsonl")),
-        {"role": "system", "content": config.data.system},
-    )
+    recorder, on_gpu = Recorder(Path(config.run.dir, "metrics.jsonl")), torch.accelerator.is_available()
+    system = [{"role": "system", "content": config.data.system}] if config.data.system else []
     rows = [
-        {"prompt": [system, {"role": "user", "content": each.prompt}], "answer": each.answer}
+        {"prompt": [*system, {"role": "user", "content": each.prompt}], "answer": each.answer}
         for each in read_examples(config.data.train, config.data).examples
     ]
+    score = BUILT_IN.get(config.reward) or plugins.load("reward", config.reward)
 
     def reward(completions, answer, **_):
-        recorder.rewards += (
-            rewards := list(map(BUILT_IN[config.reward], (c[0]["content"] for c in completions), answer))
-        )
+        recorder.rewards += (rewards := list(map(score, (c[0]["content"] for c in completions), answer)))
         return rewards
 
     settings = trl.GRPOConfig(
@@ -60,8 +61,8 @@ def main() -> None:
         beta=0.0,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
-        bf16=False,
-        use_cpu=True,
+        bf16=on_gpu,
+        use_cpu=not on_gpu,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",

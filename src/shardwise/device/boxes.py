@@ -1,6 +1,5 @@
 """Many strided copies within one GPU, in one launch. torch fuses only dense ones, and launches the others singly."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardwise.device import shortcuts
 from shardwise.layout import Box
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # target, source
@@ -19,8 +19,6 @@ _VECTOR, _VECTOR_ALIGNMENT = 8, 16  # elements, and bytes
 _DIMENSIONS = 3
 _CASTS = (torch.float32, torch.bfloat16, torch.float16)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-log = logging.getLogger(__name__)
 
 
 class _Dimension(NamedTuple):
@@ -133,11 +131,9 @@ def _passes_trial(variant: _Variant) -> bool:
     expected = torch.zeros(3, 38, 56, dtype=variant.target, device=variant.device)
     found = expected.clone()
     expected[:, 1:, :48] = source
-    try:
+
+    def with_the_kernel() -> list[torch.Tensor]:
         BoxCopy(variant, [(found[:, 1:, :48], source)]).run()
-        fault = None if torch.equal(found, expected) else "it gave other values"
-    except Exception as error:  # Triton's errors have no common root
-        fault = f"{type(error).__name__}: {error}"
-    if fault:
-        log.warning("strided copies are launched one by one, as the kernel that joins them failed its trial: %s", fault)
-    return fault is None
+        return [found]
+
+    return shortcuts.passes("the kernel that joins strided copies", with_the_kernel, lambda: [expected], tolerance=0)

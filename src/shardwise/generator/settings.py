@@ -34,7 +34,6 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
     transport: str = "auto"
     deterministic: bool = False
     memory: int | None = None  # the most that it may hold on its device in all; None for whatever is free
-    reserved: int = 0  # bytes of its device's free memory that a cache must leave to others
 
 
 class Pulled(msgspec.Struct, frozen=True):
