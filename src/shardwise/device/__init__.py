@@ -39,7 +39,6 @@ __all__ = [
     "finish_copies",
     "for_group",
     "free_bytes",
-    "has_varlen_attention",
     "identity",
     "kind",
     "make_deterministic",
@@ -88,16 +87,6 @@ def dtype_named(name: str) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def has_varlen_attention(query: torch.Tensor) -> bool:
-    """Whether torch's variable-length flash kernel takes such queries."""
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and query.shape[-1] in range(8, 257, 8)
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
 
 
 def rng_state(device: torch.device) -> torch.Tensor:

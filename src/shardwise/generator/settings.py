@@ -12,7 +12,8 @@ class GeneratorSettings(Section, frozen=True):
     replicas: Annotated[Count, doc("copies of the engine")] = 1
     tp: Annotated[Count, doc("tensor-parallel ranks of a replica; vLLM only")] = 1
     batch: Annotated[
-        Count | None, doc("most sequences that a replica decodes at once; by default 64, or what vLLM chooses")
+        Count | None,
+        doc("most sequences that a replica decodes at once; by default 64 on a CPU, else what its memory holds"),
     ] = None
     engine_args: Annotated[dict[str, Any], doc("arguments for `vllm.LLM`, which it gets as they are")] = {}  # noqa: RUF012
     python: Annotated[Text | None, doc("the interpreter that has the engine, where it is not the trainer's")] = None
