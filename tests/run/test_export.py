@@ -344,6 +344,21 @@ def test_a_named_model_that_lacks_a_trained_tensor_does_not_cost_it(tmp_path, ti
     assert "value_head.weight" in models.tensors_in(export("--model", tiny(), source=tmp_path / "saved"))
 
 
+def test_a_model_that_no_run_would_take_is_still_exported(tmp_path, export):
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    }
+    model = transformers.DebertaV2Model(transformers.DebertaV2Config(**sizes))
+    model.save_pretrained(tmp_path / "base")
+    save(tmp_path / "saved", model=model)
+    exported = transformers.AutoModel.from_pretrained(export("--model", tmp_path / "base", source=tmp_path / "saved"))
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_urls_are_refused_by_name(tmp_path, monkeypatch, export):
     monkeypatch.chdir(tmp_path)
     state, url = {"w": torch.ones(1)}, "s3://bucket/x"

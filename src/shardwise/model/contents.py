@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,13 +50,14 @@ def copy_assets(folder: Path, into: Path) -> None:
 
 def _documents_at(path: Path) -> list[Path] | None:
     """The file, or all the files of the subfolder; None if it is more than documents."""
+    paths: Iterable[Path] = [path]
     if path.is_dir():
         paths = (Path(parent, name) for parent, _, names in os.walk(path) for name in sorted(names))
-    else:
-        paths = (each for each in [path])
     documents, nbytes = [], 0
     for each in paths:
-        if each.name.endswith(_WEIGHT_SUFFIXES) or each.name in _OF_ANOTHER_MODEL_OR_RUN or not each.is_file():
+        if each.name.endswith(_WEIGHT_SUFFIXES) or each.name in _OF_ANOTHER_MODEL_OR_RUN:
+            return None
+        if not (each.is_file() and os.access(each, os.R_OK)):
             return None
         nbytes += each.stat().st_size
         if nbytes > _MOST_BYTES:

@@ -118,19 +118,26 @@ class _Export:
             return self._saved.own_form()
         if base:
             return _original_in(base)
-        found: Original | None
-        if self._run and (self._run / KEPT_ORIGINAL).is_dir():
-            found = original.read_kept(self._run / KEPT_ORIGINAL)
-        else:
-            folder = self._unchanged_base() or self._named
-            found = _original_in(folder) if folder and safetensors.has_weights(folder) else None
+        found = self._find_original()
         if found and found.form.fits(self._saved.weights):
             return found
         log.warning(
-            "the model's original weight files were not found, so any tensors that they had beyond the trained ones "
-            "are missing from the export; name the original with --model"
+            "no original weight files that match this checkpoint were found, so any tensors that they had beyond the "
+            "trained ones are missing from the export; name the original with --model"
         )
         return self._saved.own_form()
+
+    def _find_original(self) -> Original | None:
+        if self._run and (self._run / KEPT_ORIGINAL).is_dir():
+            return original.read_kept(self._run / KEPT_ORIGINAL)
+        folder = self._unchanged_base() or self._named
+        if not (folder and safetensors.has_weights(folder)):
+            return None
+        try:
+            return _original_in(folder)
+        except InputError as error:  # `shardwise.save` also takes models that a run does not, such as encoders
+            log.warning("the export cannot follow the weight files in %s: %s", folder, error)
+            return None
 
     def _write_assets(self, folder: Path, assets: Path | None) -> None:
         if assets:
