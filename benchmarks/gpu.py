@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
 
 
 class Part(NamedTuple):
@@ -41,7 +42,7 @@ def run_part(part: str, folder: Path) -> None:
 def succeeds(part: str, folder: str) -> bool:
     """Run a part in another process. It is ended at its limit, with all that it has started."""
     paths = [str(ROOT / "src"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **ENVIRONMENT}
     started, command = time.monotonic(), [sys.executable, __file__, part, "--in-folder", folder]
     with subprocess.Popen(command, env=environment, start_new_session=True) as process:
         try:

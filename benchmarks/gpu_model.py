@@ -1,12 +1,11 @@
 """The model of `gpu.py`: random weights, and a tokenizer with as many words as Qwen2.5's has tokens."""
 
+import string
 from pathlib import Path
 
 import torch
 import transformers
 from base import print_machine
-from tokenizers import Tokenizer, pre_tokenizers
-from tokenizers.models import WordLevel
 
 from shardwise import device
 
@@ -28,7 +27,7 @@ TINY = {
 }
 SPARE_ROWS = 271  # of the embedding, beyond the tokenizer's ids
 SPECIAL = ["<pad>", "<eos>", "<unk>"]
-TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 def write(folder: Path, rehearse: bool) -> None:
@@ -41,10 +40,9 @@ def write(folder: Path, rehearse: bool) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
 
-    words = [*SPECIAL, *(f"w{number}" for number in range(sizes["vocab_size"] - SPARE_ROWS - len(SPECIAL)))]
-    core = Tokenizer(WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    # With no merges, each letter of a prompt is one token. The other words are only ever sampled.
+    words = [*SPECIAL, *string.ascii_lowercase]
+    words += [f"w{number}" for number in range(sizes["vocab_size"] - SPARE_ROWS - len(words))]
     special = dict(zip(("pad_token", "eos_token", "unk_token"), SPECIAL, strict=True))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **special).save_pretrained(
-        folder
-    )
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], chat_template=TEMPLATE, **special).save_pretrained(folder)

@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
@@ -45,8 +46,8 @@ def steps_of(program: str, model: Path, rehearse: bool) -> list[dict]:
         folder, stream = Path(scratch), random.Random(0)
         with (folder / "prompts.jsonl").open("w") as file:
             for _ in range(32 * STEPS):
-                words = (f"w{stream.randrange(700)}" for _ in range(stream.choice(PROMPT_TOKENS)))
-                file.write(json.dumps({"prompt": " ".join(words), "answer": ""}) + "\n")
+                letters = stream.choices(string.ascii_lowercase, k=stream.choice(PROMPT_TOKENS))
+                file.write(json.dumps({"prompt": "".join(letters), "answer": "none"}) + "\n")
         (folder / "reward.py").write_text(REWARD)
         (folder / "run").mkdir()
         settings = [
