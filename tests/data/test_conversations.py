@@ -129,6 +129,13 @@ def test_a_rows_variables_override_the_configs_and_can_be_chosen(tmp_path):
         examples_of(tmp_path, rows, template_columns=["mood"])
 
 
+@pytest.mark.parametrize("write", [as_json, as_csv, as_csv_by_pandas])
+def test_a_switch_in_a_table_is_no_text(tmp_path, write):
+    rows = [{"prompt": [user("a")], "enable_thinking": each} for each in (False, True)]
+    examples = examples_of(tmp_path, rows, write, template_columns=["enable_thinking"])
+    assert rendered(models.tokenizer(), examples) == ["<bos>u:a\na:", "<bos>u:a\na:think"]
+
+
 def test_parts_stay_parts_where_the_template_takes_them(tmp_path):
     row = {"prompt": [user([text("one "), text(" two")])]}
     examples = examples_of(tmp_path, [row])

@@ -114,8 +114,9 @@ def test_hugging_face_datasets(tmp_path, monkeypatch):
         (CSV + '"open,3\nx,4\n', "line 6"),
         ("prompt,prompt\na,b\n", "two columns are called 'prompt'"),
         (b"PK\x03\x04", "save the sheet as CSV"),
+        (b"\x28\xb5\x2f\xfd", "is packed with zstd"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_row_is_named(tmp_path, content, message):
     with pytest.raises(InputError) as refusal:

@@ -15,13 +15,14 @@ from shardwise.data.conversations import Messages
 from shardwise.data.files import Rows, read_rows
 from shardwise.data.images import Stored
 from shardwise.data.json_rows import TypedFloat
-from shardwise.data.settings import DATASET_PREFIX, DataSettings
+from shardwise.data.settings import DATASET_PREFIX, TEMPLATE_COLUMNS, DataSettings
 from shardwise.data.tables import Expected
 from shardwise.errors import InputError
 from shardwise.text import encodable
 
 _OPTIONS_COLUMN = "chat_template_kwargs"  # TRL's name for an object of variables
 _LISTS_OF_OBJECTS = ("tools", "documents")
+_WORDS = {"true": True, "false": False, "null": None}
 _NO_VARIABLES: Mapping[str, Any] = MappingProxyType({})
 
 log = logging.getLogger(__name__)
@@ -77,13 +78,15 @@ def read_examples(sources: Sequence[str], settings: DataSettings) -> Examples:
 def _add_source(found: Examples, source: str, settings: DataSettings) -> None:
     rows = read_rows(source, Expected(names_for(settings.prompt_column), names_for(settings.answer_column)))
     columns = choose(source, [row for _, row in rows.rows], settings)
-    if rows.from_arrow:
+    if rows.format == "arrow":
         _restore_integers(source, rows, columns)
     columns = columns._replace(variables=_usable_variables(source, rows, columns))
     path = Path(source.removeprefix(DATASET_PREFIX))
     name = encodable(path.name.partition(".")[0])
     beside = path.parent
-    found.examples.extend(_example(where, row, columns, name, beside) for where, row in rows.rows)
+    for where, row in rows.rows:
+        variables = _variables(where, row, columns, in_table=rows.format == "table") or _NO_VARIABLES
+        found.examples.append(_example(where, row, columns, variables, name, beside))
     found.files.extend(rows.files)
     found.columns.add("prompt")
     if columns.answer:
@@ -108,7 +111,9 @@ def _usable_variables(source: str, rows: Rows, columns: Columns) -> dict[str, st
     """A column called `tools` or `documents` that holds no objects at all is about something else."""
     usable = {}
     for name, column in columns.variables.items():
-        cells = [cell for _, row in rows.rows if (cell := values.look_up(row, column)) not in (None, "", [], "[]")]
+        cells = [
+            cell for _, row in rows.rows if (cell := values.look_up(row, column)) not in (None, "", [], "[]", "null")
+        ]
         if name in _LISTS_OF_OBJECTS and cells and not any(map(_lists_objects, cells)):
             log.warning("%s: the column %r holds no lists of objects, so the template does not get it", source, column)
         else:
@@ -122,7 +127,9 @@ def _lists_objects(cell: object) -> bool:
     return isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell) is not None
 
 
-def _example(where: str, row: dict[str, Any], columns: Columns, file_name: str, beside: Path) -> Example:
+def _example(
+    where: str, row: dict[str, Any], columns: Columns, variables: Mapping[str, Any], file_name: str, beside: Path
+) -> Example:
     cell = values.look_up(row, columns.prompt)
     if cell in (None, "", []) or (isinstance(cell, str) and cell.isspace()):
         raise InputError(f"{where}: the column {columns.prompt!r} is missing or empty")
@@ -131,7 +138,6 @@ def _example(where: str, row: dict[str, Any], columns: Columns, file_name: str, 
         values.replace(row, columns.prompt, prompt)
     answer = values.look_up(row, columns.answer) if columns.answer else None
     source = str((columns.source and values.look_up(row, columns.source)) or file_name)
-    variables = _variables(where, row, columns) if columns.variables else _NO_VARIABLES
     values.check_unicode(prompt, "the prompt", where)
     values.check_unicode(answer, "the answer", where)
     values.check_unicode(source, "the source", where)
@@ -157,21 +163,25 @@ def _take_images(row: dict[str, Any], column: str) -> list[Any]:
     return [cell] if cell else []
 
 
-def _variables(where: str, row: dict[str, Any], columns: Columns) -> dict[str, Any]:
+def _variables(where: str, row: dict[str, Any], columns: Columns, *, in_table: bool) -> dict[str, Any]:
     variables = {}
     for name, column in columns.variables.items():
-        cell = values.structured(values.look_up(row, column))
+        cell = values.look_up(row, column)
+        if in_table and isinstance(cell, str):  # to a template, the text `false` is true
+            cell = _WORDS.get(cell.strip().lower(), cell)
+        if in_table or name in TEMPLATE_COLUMNS:
+            cell = values.structured(cell)
         if cell is None or cell == "":
             continue
         if name in _LISTS_OF_OBJECTS:
-            variables[name] = _list_of_objects(cell, f"{where}: {column!r}")
+            cell = variables[name] = _list_of_objects(cell, f"{where}: {column!r}")
         elif name != _OPTIONS_COLUMN:
             variables[name] = cell
         elif isinstance(cell, dict):
             variables.update(cell)
         else:
             raise InputError(f"{where}: {column!r} must be an object, with a key for each variable")
-    values.check_unicode(variables, "a variable for the template", where)
+        values.check_unicode(cell, "a variable for the template", where)
     return variables
 
 

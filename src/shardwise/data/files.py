@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardwise.data import arrow, json_rows, tables
 from shardwise.data.limits import MAX_FILE_BYTES
@@ -19,14 +19,14 @@ _JSON = re.compile(json_rows.SPACE + r"(\{|\[\s*([\[{\"\]\d#/]|$))")
 class Rows(NamedTuple):
     rows: list[tuple[str, Any]]  # each with its file and its line or row, for messages
     files: list[Path]  # that they came from
-    from_arrow: bool
+    format: Literal["json", "table", "arrow"]
 
 
 def read_rows(source: str, expected: tables.Expected) -> Rows:
     """`expected` tells a table's header from the lines above it."""
     path = Path(source)
     if source.startswith(DATASET_PREFIX) or path.is_dir():
-        found = Rows(*arrow.read_dataset(source), from_arrow=True)
+        found = Rows(*arrow.read_dataset(source), format="arrow")
     else:
         found = _read_file(path, expected)
     for where, value in found.rows:
@@ -44,11 +44,12 @@ def _read_file(path: Path, expected: tables.Expected) -> Rows:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if opening == _PARQUET:
-        return Rows(arrow.read_parquet(path), [path], from_arrow=True)
+        return Rows(arrow.read_parquet(path), [path], format="arrow")
     if opening in _WORKBOOKS:
         raise InputError(f"{path} is a workbook or a zip file; save the sheet as CSV")
     if opening in _OTHER_ARCHIVES:
         raise InputError(f"{path} is packed with {_OTHER_ARCHIVES[opening]}; unpack it, or pack it with gzip")
     text = unfenced(read_text(path, MAX_FILE_BYTES))
-    rows = json_rows.read(path, text) if _JSON.match(text) else tables.read(path, text, expected)
-    return Rows(list(rows), [path], from_arrow=False)
+    if _JSON.match(text):
+        return Rows(list(json_rows.read(path, text)), [path], format="json")
+    return Rows(list(tables.read(path, text, expected)), [path], format="table")

@@ -21,6 +21,7 @@ from shardwise.rewards.worker import passed_from_python
 from shardwise.run.config import Config
 from shardwise.run.launch.local import ForkedProcess, LocalProcess
 from shardwise.run.launch.workers import LateError, Pending, Spec, WorkerLostError, Workers
+from shardwise.text import encodable
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
 _GRACE_SECONDS = 2.0  # for an async function's own timeout to come first
@@ -119,7 +120,7 @@ class Scorer:
 
     def __init__(self, config: Config, columns: Collection[str] | None = None) -> None:
         self._name, self._settings = config.reward, config.scoring
-        self._columns = None if columns is None else sorted(name for name in columns if name.isprintable())
+        self._columns = None if columns is None else sorted(map(encodable, columns))
         launcher = ForkedProcess if config.reward in passed_from_python else LocalProcess
         self._workers = Workers(launcher, config.launch.timeout, config.launch.timeout)
         self._backlog, self._numbers = _Backlog(config.scoring.workers), itertools.count()
