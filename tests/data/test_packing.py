@@ -1,9 +1,11 @@
+import inspect
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardwise.data.batching import cut_micro_batches
@@ -45,14 +47,19 @@ def test_equal_samples_are_shared_out_evenly():
     assert [list(map(len, each)) for each in cut_micro_batches(samples, 3, 1000, packed=True)] == [[4]] * 3
 
 
-def as_the_kernel_is_documented(query, key, value, of_queries, of_keys, *_, scale, window_size, enable_gqa):
+def as_the_kernel_is_documented(query, key, value, of_queries, of_keys, *longest, **options):
     """torch's variable-length kernel needs CUDA. This is its meaning: a causal mask that ends with the last key."""
-    assert window_size == (-1, 0)
+    signature = inspect.signature(varlen_attn)
+    signature.bind(query, key, value, of_queries, of_keys, *longest, **options)
+    assert options["window_size"] == (-1, 0)
+    assert options.get("enable_gqa") or "enable_gqa" not in signature.parameters
+    assert longest == (of_queries.diff().max(), of_keys.diff().max())
+    scale = options["scale"]
     outputs, lengths = [], of_keys.diff().tolist()
     for q, k, v in zip(query.split(of_queries.diff().tolist()), key.split(lengths), value.split(lengths), strict=True):
         mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
         heads = (each.transpose(0, 1) for each in (q, k, v))
-        outputs.append(scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1))
+        outputs.append(scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1))
     return torch.cat(outputs)
 
 

@@ -55,9 +55,8 @@ class Forward:
 
     def collate(self, samples: MicroBatch, images: Mapping[str, bytes]) -> Batch:
         """With no samples it is one token and nothing to train, so the rank still joins the collectives."""
-        lines = [Line.of(sample.rollout, self._regime_of(sample)) for sample in samples] or [
-            Line((), (0,), 1, self._rotary.regime(1))
-        ]
+        lines = [Line.of(sample.rollout, self._regime_of(sample)) for sample in samples]
+        lines = lines or [Line((), (0,), 1, self._rotary.regime(1))]
         inputs: dict[str, Any]
         if self.obstacle is None:
             row = pack(lines)
