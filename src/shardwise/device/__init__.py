@@ -18,7 +18,7 @@ from shardwise.device.choice import (
     refuse_unusable_gpu,
     select,
 )
-from shardwise.device.pinning import PinnableMapping
+from shardwise.device.pinning import PinnableMapping, pinned_bytes
 from shardwise.device.sharing import SharedAllocation, identity, open_shared, reachable_from, shareable, shared
 from shardwise.device.streams import Mark, accelerators, beside_compute, finish_copies, synchronize, upload
 
@@ -45,6 +45,7 @@ __all__ = [
     "module_of",
     "name_of",
     "open_shared",
+    "pinned_bytes",
     "put_first",
     "reachable_from",
     "refuse_unusable_gpu",

@@ -41,6 +41,7 @@ class PinnableMapping(mmap.mmap):
                 self._unpin()
 
 
+@torch.inference_mode(False)
 def pinned_bytes(nbytes: int, beside: torch.device) -> torch.Tensor:
     """Exactly that much pinned memory. torch's own allocator would round it up to a power of two."""
     if beside.type not in DRIVERS or not nbytes:

@@ -25,13 +25,16 @@ class Buffers:
     """Byte buffers of one size, each made when it is first needed, for the tensors on `devices` and on the host."""
 
     def __init__(self, nbytes: int, devices: Collection[torch.device]) -> None:
-        self.nbytes, self._pinned = nbytes, bool(devices)
+        self.nbytes, self._beside = nbytes, next(iter(devices), None)
         self.turns = 2 if devices else 1  # an accelerator copies one while the host sends or receives the other
         self._made: dict[object, torch.Tensor] = {}
 
     def get(self, role: object, on: torch.device = device.HOST) -> torch.Tensor:
         if (role, on) not in self._made:
-            self._made[role, on] = device.byte_buffer(self.nbytes, on, pinned=self._pinned)
+            if on == device.HOST and self._beside:  # not beside the current device, which may not be the tensors'
+                self._made[role, on] = device.pinned_bytes(self.nbytes, self._beside)
+            else:
+                self._made[role, on] = device.byte_buffer(self.nbytes, on)
         return self._made[role, on]
 
     def lazy(self, role: object, on: torch.device = device.HOST) -> Callable[[], torch.Tensor]:
