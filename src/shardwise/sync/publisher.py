@@ -204,6 +204,8 @@ class Publisher:
             raise InputError("this Publisher is closed")
         if self._catalog:
             self._catalog.check()
+        if self._server:
+            self._server.check()
         return self._membership
 
     def _shut_down(self) -> None:

@@ -1,0 +1,82 @@
+"""Nothing in the package starts background work except through `threads`, and a test makes each piece of it raise."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import shardwise
+from shardwise.trainer.optimizer import StreamedAdamW
+from shardwise.trainer.settings import OffloadSettings
+from tests.support.processes import run_ranks
+from tests.trainer.test_optimizer import advance, make
+
+PACKAGE, TESTS = Path(shardwise.__file__).parent, Path(__file__).parent
+OURS = {"threads.start", "threads.Pool", "threads.start_task"}
+OTHER_WAYS = {
+    *("Thread", "Timer", "ThreadPool", "ThreadPoolExecutor", "ProcessPoolExecutor", "start_new_thread"),
+    *("create_task", "ensure_future", "TaskGroup", "run_in_executor", "run_coroutine_threadsafe"),
+    *("call_soon", "call_later", "call_at"),
+}
+MADE_TO_RAISE = {
+    "accept": "sync/test_faults.py::test_the_failure_of_an_accepting_thread_reaches_the_next_push",
+    "answers": "run/test_scorer.py::test_an_error_in_reading_answers_reaches_the_waiter",
+    "beat": "run/test_scorer.py::test_a_worker_whose_thread_raises_says_why_and_ends",
+    "call": "run/test_scorer.py::test_a_call_over_the_limit_says_so",
+    "feeder": "run/test_scorer.py::test_a_feeders_error_reaches_every_job",
+    "follow": "generator/test_vllm_follower.py::test_an_error_of_the_follower_reaches_the_requests_that_wait",
+    "lane": "sync/test_faults.py::test_the_failure_of_a_lane_reaches_the_pull",
+    "linger": "sync/test_faults.py::test_the_failure_of_a_lingering_catalog_is_logged",
+    "listen": "run/test_scorer.py::test_a_worker_whose_thread_raises_says_why_and_ends",
+    "lock": "run/test_lock.py::test_the_failure_of_the_heartbeat_reaches_the_next_check",
+    "prefetch": "test_background_work.py::test_the_failure_of_the_optimizers_prefetch_reaches_the_step",
+    "rejoin": "sync/test_faults.py::test_the_failure_of_the_rejoining_thread_reaches_the_next_push",
+    "relay": "run/test_ray.py::test_the_failure_of_a_relay_ends_its_worker",
+    "reward": "run/test_scorer.py::test_an_error_in_a_reward_task_reaches_the_waiter",
+    "sampler": "run/test_inputs.py::test_an_error_on_the_samplers_thread_ends_the_run",
+    "save": "checkpoint/test_durability.py::test_an_error_of_a_background_saves_thread_reaches_whoever_waits",
+    "serve": "sync/test_faults.py::test_the_failure_of_a_serving_thread_reaches_its_peer",
+    "signals": "run/test_scorer.py::test_a_worker_whose_thread_raises_says_why_and_ends",
+}
+
+
+def nodes_of_the_package():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        if path != PACKAGE / "threads.py":
+            for node in ast.walk(ast.parse(path.read_text())):
+                yield path.relative_to(PACKAGE), node
+
+
+def name_used_by(node):
+    match node:
+        case ast.Attribute(attr=name) | ast.Name(id=name) | ast.alias(name=name):
+            return name
+    return None
+
+
+def test_no_module_starts_background_work_another_way():
+    found = [f"{path}:{node.lineno}" for path, node in nodes_of_the_package() if name_used_by(node) in OTHER_WAYS]
+    assert found == []
+
+
+def test_all_background_work_is_in_the_table():
+    starts = [
+        node for _, node in nodes_of_the_package() if isinstance(node, ast.Call) and ast.unparse(node.func) in OURS
+    ]
+    assert sorted(ast.literal_eval(call.args[0]) for call in starts) == sorted(MADE_TO_RAISE)
+
+
+@pytest.mark.parametrize("name", MADE_TO_RAISE)
+def test_the_table_names_tests_that_exist(name):
+    file, _, test = MADE_TO_RAISE[name].partition("::")
+    assert f"\ndef {test}(" in (TESTS / file).read_text()
+
+
+def step_without_a_prefetch(folder):
+    StreamedAdamW._fetch = lambda *_: {}["on purpose"]
+    advance(*make(OffloadSettings("host"), folder), 1)
+
+
+def test_the_failure_of_the_optimizers_prefetch_reaches_the_step(tmp_path):
+    with pytest.raises(KeyError, match="on purpose"):
+        run_ranks(1, step_without_a_prefetch, tmp_path)
