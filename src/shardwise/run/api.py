@@ -4,7 +4,8 @@ import errno
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from shardwise import plugins
@@ -26,8 +27,9 @@ def train(
         reward: a function, or a list of them, that takes the place of the config's. It runs in forked copies of this
             process.
     """
-    from shardwise.rewards.reward import name_of
-    from shardwise.rewards.worker import passed_from_python
+    with _as_our_errors("shardwise.train"):
+        from shardwise.rewards.reward import name_of
+        from shardwise.rewards.worker import passed_from_python
 
     if isinstance(config, Mapping) and plugins.are_functions(config.get("reward")):
         config, reward = {key: value for key, value in config.items() if key != "reward"}, reward or config["reward"]
@@ -48,16 +50,22 @@ def train(
 
 def start(config: Config) -> dict[str, Any]:
     """A dry run prints its rows, and has no summary."""
-    try:
+    with _as_our_errors(f"the run in {config.run.dir}"):
         return _start(config)
+
+
+@contextmanager
+def _as_our_errors(what: str) -> Iterator[None]:
+    """Any step can meet a full disk, or find no memory or descriptor left. `what` is named if the error has no file."""
+    try:
+        yield
     except (ShardwiseError, BrokenPipeError):
         raise
     except MemoryError as error:
-        raise RunError("the driver ran out of memory") from error
-    except OSError as error:  # any step can meet a full disk, or find no descriptor left
+        raise RunError(f"{what}: the driver ran out of memory") from error
+    except OSError as error:
         hint = "; raise the limit with `ulimit -n`" if error.errno == errno.EMFILE else ""
-        file = error.filename or f"the run in {config.run.dir}"
-        raise RunError(f"{file}: {error.strerror or error}{hint}") from error
+        raise RunError(f"{error.filename or what}: {error.strerror or error}{hint}") from error
 
 
 def _start(config: Config) -> dict[str, Any]:
