@@ -82,7 +82,12 @@ def start(
     """State that rests on disk is too large to copy, so then this waits while it streams."""
     streams = any(map(disk.holds, views))
     source = peers.agree(lambda: views if streams else _snapshots.take(views))
-    pending = _snapshots.pending = PendingSave(lambda: write(source), timeout)
+
+    def finish() -> None:
+        with device.beside_compute(device.accelerators(source)):  # a new thread would start on the first accelerator
+            write(source)
+
+    pending = _snapshots.pending = PendingSave(finish, timeout)
     if streams:
         pending.wait()
     return pending
