@@ -64,7 +64,10 @@ def copy_with_a_broken_kernel(error):
 
     boxes = interpret()
     pairs = [(torch.zeros(5, 16)[:, :8], torch.rand(5, 8)) for _ in range(9)]
-    with mock.patch.object(boxes.BoxCopy, "run", side_effect=error), mock.patch.object(boxes.shortcuts.log, "warning") as warning:
+    with (
+        mock.patch.object(boxes.BoxCopy, "run", side_effect=error),
+        mock.patch.object(boxes.shortcuts.log, "warning") as warning,
+    ):
         CopyList(pairs).run()
     assert all(torch.equal(*pair) for pair in pairs)
     return warning.call_args.args[2]
