@@ -195,7 +195,7 @@ class Publisher:
     def _withdraw(self) -> None:
         self._ask(m.Withdraw(self._lease_seconds), Ok, 2 * self._lease_seconds)
 
-    def _ask(self, request: wire.Message, expected: type[wire.Reply], wait: float = 0.0) -> wire.Reply:
+    def _ask(self, request: m.RankRequest, expected: type[wire.Reply], wait: float = 0.0) -> wire.Reply:
         return self._check_open().ask(request, expected, wait)
 
     def _check_open(self) -> Membership:
