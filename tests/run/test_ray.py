@@ -1,12 +1,20 @@
 """The same run on real Ray clusters, in network namespaces with no route out."""
 
+import os
+import signal
 import subprocess
 from contextlib import contextmanager
 
 import psutil
 import pytest
 
+from shardwise.errors import InputError
+from shardwise.run.config import LaunchSettings
+from shardwise.run.launch import ray_cluster
+from shardwise.run.launch.workers import Spec
+from shardwise.run.preemption import PreemptedError, Preemption
 from tests.support.clusters import Cluster
+from tests.support.processes import Process
 from tests.support.runs import alive
 from tests.sync.support import until
 
@@ -49,6 +57,14 @@ def test_a_cluster_that_it_starts_itself_reaches_for_no_other_address(runs, undi
     until(lambda: not alive(started), 10)
 
 
+def test_sigterm_saves_the_run(runs, hosts):
+    with driving(runs, hosts[0], None, "launch.backend=ray", "run.steps=99999", "checkpoint.every=0") as driver:
+        until_step(runs, driver, 1)
+        driver.terminate()
+        assert driver.wait(60) == 75
+    assert runs.steps_saved("run") == [len(runs.lines("run"))]
+
+
 @pytest.mark.timeout(600)
 def test_every_node_is_killed_and_the_run_goes_on_elsewhere(runs, undisturbed, hosts):
     with Cluster(hosts[:2]) as cluster, driving(runs, hosts[0], cluster, *BASE) as driver:
@@ -82,3 +98,71 @@ def test_a_partition_ends_in_an_error_that_names_the_worker(runs, hosts):
         finally:
             hosts[1].set_link("up")
     assert f"{name} cannot be started: its node does not answer" in (runs.root / "err").read_text()
+
+
+def environment_of_a_worker(cluster, name):
+    process = cluster.launch(Spec(name, "builtins:object"))
+    (worker,) = (each for each in psutil.process_iter(["cmdline"]) if name in (each.info["cmdline"] or ()))
+    environment = worker.environ()
+    process.kill()
+    return environment
+
+
+def use_a_node_with_two_gpus():
+    """The first connection starts a cluster on loopback, and the others find it there."""
+
+    def joined(**settings):
+        return ray_cluster.connect(LaunchSettings(backend="ray", **settings))
+
+    os.environ.update(RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="0,1")
+    with Preemption().listening(), joined(), joined(nodes=3, accelerators=8) as growing:
+        import ray
+
+        os.environ.update(NCCL_DEBUG="WARN", NCCL_SOCKET_IFNAME="only-here", UNRELATED="1")  # after the node's start
+        assert (growing.hosts, growing.accelerators) == (2, 8)  # the node that is there is too small to count on
+
+        with joined() as cluster:
+            assert (cluster.hosts, cluster.accelerators) == (1, 2)
+            cluster.reserve([2])
+            seen = environment_of_a_worker(cluster, f"worker of {os.getpid()}")
+        assert sorted(seen["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"], seen["CUDA_VISIBLE_DEVICES"]
+        assert seen["NCCL_DEBUG"] == "WARN"
+        assert seen["NCCL_SOCKET_IFNAME"] == "lo"
+        assert "UNRELATED" not in seen
+
+        with joined(accelerators=0) as on_cpus:
+            assert (on_cpus.hosts, on_cpus.accelerators) == (1, 0)
+            on_cpus.reserve([1])
+            assert environment_of_a_worker(on_cpus, f"other worker of {os.getpid()}")["CUDA_VISIBLE_DEVICES"] == ""
+
+        os.kill(os.getpid(), signal.SIGTERM)
+        with pytest.raises(PreemptedError, match=r"^pre-empted by SIGTERM$"):
+            growing.reserve([8])  # which would wait for an hour
+        return [group["bundles"] for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]
+
+
+def test_stated_accelerators_are_asked_for_at_once_and_workers_get_the_drivers_variables(hosts):
+    before = hosts[0].packets_with_no_route()
+    with Process(hosts[0]) as driver:
+        demand = driver.start(use_a_node_with_two_gpus).result(90)
+    assert demand == [{0: {"CPU": 1, "GPU": 8}}]  # which is what an autoscaler is told
+    assert hosts[0].packets_with_no_route() == before
+
+
+@pytest.mark.parametrize("given", [None, "auto"])
+@pytest.mark.parametrize("scheme", ["ray", "http"])
+def test_the_address_of_rays_client_or_job_api_is_told_apart(monkeypatch, given, scheme):
+    monkeypatch.setenv("RAY_ADDRESS", f"{scheme}://127.0.0.1:10001")
+    with pytest.raises(InputError, match=f"RAY_ADDRESS is {scheme}://.*the head's own address"):
+        ray_cluster._address(LaunchSettings(backend="ray", address=given))
+
+
+def test_the_failure_of_a_relay_ends_its_worker(monkeypatch):
+    import ray
+
+    monkeypatch.setattr(ray_cluster._RemoteProcess, "_relay_answers", lambda _: {}["on purpose"])
+    process = ray_cluster._RemoteProcess(ray, None, Spec("worker", ""), "")
+    until(process.ending)
+    process.channel.close()
+    assert "'relay' failed" in process.ending()
+    assert "KeyError: 'on purpose'" in process.ending()
