@@ -31,6 +31,8 @@ def assemble(version, folder):
             )
         for kernels in Path(importlib.util.find_spec("vllm").origin).parent.glob("*.so"):
             (unpacked / "vllm" / kernels.name).symlink_to(kernels)
+        install = ["install", "--quiet", "--no-deps", "--target", unpacked, "orjson==3.13.0"]  # their server needs it
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
         if needs_triton(version):
             with (unpacked / "vllm" / "triton_utils" / "importing.py").open("a") as file:
                 file.write("HAS_TRITON = True\n")  # it looks for a driver, which the interpreter does without

@@ -124,8 +124,12 @@ class VllmEngine:
     def _prompt(self, request: Request) -> dict[str, Any]:
         if not request.images:
             return {"prompt_token_ids": list(request.prompt)}
+        tokenizer = self._llm.get_tokenizer()
+        tokens = tokenizer.encode(request.text, add_special_tokens=False)
+        if request.prompt[0] == tokenizer.bos_token_id != tokens[0]:  # the processor added it, as LLaVA's does
+            tokens.insert(0, request.prompt[0])
         return {
-            "prompt_token_ids": self._llm.get_tokenizer().encode(request.text, add_special_tokens=False),
+            "prompt_token_ids": tokens,
             "multi_modal_data": {"image": list(map(images.decode, request.images))},
             "mm_processor_kwargs": self._setup.model.image_options,
         }
