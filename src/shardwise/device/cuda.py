@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import torch
 
@@ -34,7 +34,11 @@ class Cuda:
 
     def export(self, storage: torch.UntypedStorage) -> tuple[bytes, int, Callable[[], None]]:
         _, handle, _, offset, counter, counter_offset, _, _ = storage._share_cuda_()
-        return handle, offset, partial(torch.UntypedStorage._release_ipc_counter_cuda, counter, counter_offset)
+
+        def release() -> None:
+            torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
+
+        return handle, offset, release
 
     def open(self, handle: bytes, offset: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
         """It waits for no event, as a holder finishes its copies before it commits a version."""
