@@ -85,7 +85,7 @@ def watch_the_router(folder, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"kl_coef": 0.1}, {"lora": 2}, {"tp": 2}, {"replicas": 2, "offload": OffloadSettings(params="disk")}],
+    [{"kl_coef": 0.1}, {"lora": 2}, {"tp": 2}, {"replicas": 2, "offload": OffloadSettings(params="host")}],
     ids=["reference", "lora", "tp", "offloaded"],
 )
 def test_what_transformers_keeps_in_fp32_is_computed_with_and_trained_in_fp32(tiny, tmp_path, two_ranks, options):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,7 +102,7 @@ def of_start(inputs: "Inputs") -> Origin:
         FORMAT_VERSION,
         fingerprints.of_inputs(inputs),
         json.loads(json.dumps(schema.flatten(config))),
-        {name: version(name) for name in ("shardwise", "torch", "transformers")},
+        {name: _version_of(name) for name in ("shardwise", "torch", "transformers")},
         nested_fingerprints=fingerprints.of_nested_files(folder),
         watched=fingerprints.of_watched_files(config),
         commit=None if Path(config.model.path).is_dir() else folder.name,
@@ -112,6 +112,13 @@ def of_start(inputs: "Inputs") -> Origin:
         _compare(before, now, config.run.dir)
         now.fingerprints = before.fingerprints | now.fingerprints
     return now
+
+
+def _version_of(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # it runs from a checkout, through PYTHONPATH
+        return "not installed"
 
 
 def _resumed(config: Config) -> Origin | None:
