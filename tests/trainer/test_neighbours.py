@@ -145,3 +145,19 @@ def test_a_model_that_reads_its_padding_gets_prompts_of_equal_length():
     )
     together, apart = (sorted(sample(decoder, requests, SAMPLING, 0, rows, str)) for rows in (6, 1))
     assert together == apart
+
+
+@pytest.mark.parametrize("architecture", ["roberta", "doge"])
+def test_a_model_with_positions_or_masks_of_its_own_is_sampled_as_transformers_scores_it(architecture):
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        architecture, vocab_size=50, is_decoder=True, initializer_range=0.2, **sizes
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    assert packed.switch_on(model, model.device, model.dtype)
+    requests = [Request(prompt[: at + 2], (at,)) for at, prompt in enumerate(prompts())]
+    for _, (each,) in sample(PaddedDecoder(model, Rotary(model)), requests, SAMPLING, 0, 6, str):
+        distributions = alone(model, each.prompt + each.response)[0][len(each.prompt) - 1 : -1]
+        wanted = distributions[range(len(each.response)), each.response]
+        assert each.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)

@@ -29,8 +29,10 @@ _PROBE = (
 _COMPARED = 7  # tokens of each line
 
 
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-    if _KEYWORD not in options or mask is not None:  # the trial then fails on its values
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    if _KEYWORD not in options or attention_mask is not None:  # the trial then fails on its values
         return query.new_full((len(query), query.shape[2], query.shape[1], value.shape[3]), torch.nan), None
     return options[_KEYWORD](query, key, value, options.get("scaling")), None
 

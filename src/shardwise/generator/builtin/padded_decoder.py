@@ -41,8 +41,10 @@ class PaddedDecoder:
             log.warning("this model has no cache that we can use, so each token reads its whole row again")
         self._rows: list[int] = []  # for each row, where it is in the cache, which has a prompt once at first
         self._cache: Any = None
-        can_pad = "position_ids" in self._accepted and self._try_padding()
-        self._longest_padded = packed.first_place_that_counts(model) if can_pad else 0
+        self._gives_positions = "position_ids" in self._accepted
+        if self._gives_positions:
+            self._gives_positions = self._try_padding()
+        self._longest_padded = packed.first_place_that_counts(model) if self._gives_positions else 0
 
     def begin(self, requests: Sequence[Request], sampling: Sampling, most_rows: int) -> int:
         self._sampling = sampling
@@ -106,7 +108,7 @@ class PaddedDecoder:
 
     def _forward(self) -> Tensor:
         arguments: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in self._accepted else {}
-        if "position_ids" in self._accepted:
+        if self._gives_positions:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -self._tokens.shape[1] :]
             arguments |= {"attention_mask": self._mask, "position_ids": positions}
         if self._cache_name:
@@ -122,9 +124,10 @@ class PaddedDecoder:
 
     @torch.inference_mode()
     def _try_padding(self) -> bool:
-        """Whether prompts have the same logits beside a longer one. Some recurrent layers read the padding."""
+        """Whether prompts keep their logits beside a longer one. A model may read the padding, or not count from 0."""
         short, long = [(8 + at, 29 - at) for at in range(8)], tuple(range(8, 15))
-        alone, beside = (self._read_prompts(prompts)[: len(short)] for prompts in (short, [*short, long]))
+        alone = self._model(input_ids=self._upload(short), use_cache=False).logits[:, -1]
+        beside = self._read_prompts([*short, long])[: len(short)]
         self.release()
         if packed.same_logits(beside, alone, self._model.dtype):
             return True
