@@ -58,7 +58,7 @@ class Cluster:
             for process in self.processes(host):
                 with suppress(psutil.NoSuchProcess):
                     if "shardwise.run.launch.serve" in (words := process.cmdline()):
-                        found[words[-2]] = host, process
+                        found[words[words.index("shardwise.run.launch.serve") + 2]] = host, process
         return found
 
     def kill(self, *hosts):

@@ -25,8 +25,7 @@ class Arena(device.PinnableMapping):
     descriptor: int  # for readers; it cannot be mapped for writing, so a reader's bug cannot reach the trainer
 
     def bytes(self, offset: int = 0, count: int = -1) -> torch.Tensor:
-        # torch warns that a reader's mapping is not writable.
-        with torch.inference_mode(False), warnings.catch_warnings(action="ignore", category=UserWarning):
+        with torch.inference_mode(False):
             return torch.frombuffer(self, dtype=torch.uint8, count=count, offset=offset)
 
     def contains(self, address: int) -> bool:
@@ -111,5 +110,6 @@ def map_read_only(descriptor: int) -> Arena:
         raise SyncError(f"cannot map the publisher's shared memory: {error.strerror}") from None
     finally:
         os.close(descriptor)
-    arena.address = arena.bytes().data_ptr()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch says once that it is not writable
+        arena.address = arena.bytes().data_ptr()
     return arena
