@@ -83,7 +83,7 @@ def compile_for_an_h100(target, source, vector):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from shardwise.device.box_kernel import copy_boxes
+    from shardwise.device.triton_programs import copy_boxes
 
     signature = {"table": "*i64", "target_like": target, "source_like": source}
     constants = {"VECTOR": vector, "BLOCK": 4096 // vector}

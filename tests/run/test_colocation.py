@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from shardwise import RunError
+from shardwise.model.parking import Parking
 from shardwise.run.refit import ColocatedRefit
-from shardwise.trainer.parking import Parking
 from tests.support.runs import Runs
 
 UP = ["park optimizer", "wake_weights", "push", "pull", "park params", "wake_cache"]
@@ -81,7 +81,7 @@ def test_after_an_error_in_any_phase_either_way_leads_to_a_whole_state(failing, 
 
 @pytest.mark.parametrize("failing", range(4))
 def test_parking_that_fails_half_way_loses_nothing(tmp_path, monkeypatch, failing):
-    from shardwise.trainer import parking
+    from shardwise.model import parking
 
     tensors, numbers, copy = [torch.arange(5.0), torch.arange(3.0)], count(), parking._copy
     monkeypatch.setattr(parking, "_copy", lambda *pair: 1 / (next(numbers) != failing) and copy(*pair))

@@ -47,7 +47,7 @@ class BoxCopy:
 
     def run(self) -> None:
         """Queue the copies on this thread's stream."""
-        from shardwise.device.box_kernel import copy_boxes
+        from shardwise.device.triton_programs import copy_boxes  # Triton comes only with torch's CUDA builds
 
         vector = self._variant.vector
         with torch.accelerator.device_index(self._variant.device.index):

@@ -20,6 +20,7 @@ class GeneratorSettings(Section, frozen=True):
 
 
 BUILTIN_BATCH = 64
+BUILTIN_BATCH_ON_AN_ACCELERATOR = 1024  # at most; more would be little faster
 
 
 class GeneratorSetup(msgspec.Struct, frozen=True):

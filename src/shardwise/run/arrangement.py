@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardwise import device
 from shardwise.errors import InputError
+from shardwise.generator.settings import BUILTIN_BATCH_ON_AN_ACCELERATOR
 from shardwise.run.config import Config
 from shardwise.run.footprint.layouts import Layouts
 from shardwise.run.footprint.memory import Arrangement, forecast_memory, peak_bytes, samples_a_replica, staged_bytes
@@ -85,7 +86,7 @@ def describe(config: Config, placement: Placement, facts: Sequence[DeviceFacts],
 def _needs(config: Config, model_folder: Path, longest: int, dtype: str) -> _Needs:
     layouts = Layouts(model_folder, config, device.dtype_named(dtype))
     synced = sum(piece.nbytes for piece in layouts.generator(0, layouts.whole()))
-    rows = min(samples_a_replica(config), config.generator.batch or samples_a_replica(config))
+    rows = min(samples_a_replica(config), config.generator.batch or BUILTIN_BATCH_ON_AN_ACCELERATOR)
     items = forecast_memory(layouts, config, Arrangement(parks=False), synced, rows, longest)
     trainer, generator = (int(peak_bytes(items, side) * _SLACK) + _RUNTIME_BYTES for side in ("trainer", "generator"))
     return _Needs(trainer, staged_bytes(layouts, config), generator)

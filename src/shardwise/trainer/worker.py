@@ -20,12 +20,12 @@ from shardwise.data.rollout import Sampling
 from shardwise.distributed import host_store, join_store
 from shardwise.errors import DamagedCheckpointError
 from shardwise.memory import Holder
+from shardwise.model.parking import Parking
 from shardwise.sync.messages import SLOTS, Mode
 from shardwise.sync.publisher import Publisher
 from shardwise.sync.staging import ComputedIn, Slots
 from shardwise.trainer.learner import Learner
 from shardwise.trainer.messages import DeviceFacts, StepResult, TrainerSetup
-from shardwise.trainer.parking import Parking
 from shardwise.transport import address as addresses
 
 Part = Literal["optimizer", "params"]

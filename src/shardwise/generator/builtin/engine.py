@@ -17,17 +17,16 @@ from shardwise.generator.builtin.scheduler import Decoder, sample
 from shardwise.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.generator.connection import Connection
 from shardwise.generator.engine import Finished
-from shardwise.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
+from shardwise.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup, Pulled
 from shardwise.memory import Holder
 from shardwise.model import norms, packed
 from shardwise.model.build import on_meta
 from shardwise.model.lora import Adapters, load_base
+from shardwise.model.parking import Parking
 from shardwise.model.rotary import Rotary
 from shardwise.model.vision import Vision
 from shardwise.sync.subscriber import Subscriber
-from shardwise.trainer.parking import Parking
 
-_ROWS_ON_AN_ACCELERATOR = 1024  # unless generator.batch says otherwise; more would be little faster
 _TOKENS_A_READ = 8  # on an accelerator; a CPU has nothing to wait for, and would pay for rows that have ended
 
 
@@ -62,7 +61,7 @@ class BuiltinEngine:
         self.decoder = self.decoder or self._choose_decoder()
         on_accelerator = self._on != device.HOST
         sized_by_memory = on_accelerator and isinstance(self.decoder, SlotDecoder)
-        rows = self._setup.generator.batch or (_ROWS_ON_AN_ACCELERATOR if sized_by_memory else BUILTIN_BATCH)
+        rows = self._setup.generator.batch or (BUILTIN_BATCH_ON_AN_ACCELERATOR if sized_by_memory else BUILTIN_BATCH)
         tokens_a_read = _TOKENS_A_READ if on_accelerator else 1
         return sample(self.decoder, requests, sampling, version, rows, self._decode, tokens_a_read)
 

@@ -1,4 +1,4 @@
-"""Take tensors' memory away while a colocated generator needs it. The tensors stay the same objects."""
+"""Take tensors' memory away while the other side of a colocated run needs it. The tensors stay the same objects."""
 
 from collections.abc import Iterable
 from pathlib import Path
