@@ -1,7 +1,7 @@
 """Run these tests on a vLLM that has no CPU build: `python -m tests.vllm.newer 0.35.0 [pytest's arguments]`.
 
 It takes the Python of the makers' wheel, and the compiled kernels of the CPU build that is installed.
-From 0.34 on the model runner needs Triton, which then runs in its interpreter.
+Their model runner needs Triton, which then runs in its interpreter.
 """
 
 import importlib.util
@@ -33,14 +33,9 @@ def assemble(version, folder):
             (unpacked / "vllm" / kernels.name).symlink_to(kernels)
         install = ["install", "--quiet", "--no-deps", "--target", unpacked, "orjson==3.13.0"]  # their server needs it
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-        if needs_triton(version):
-            with (unpacked / "vllm" / "triton_utils" / "importing.py").open("a") as file:
-                file.write("HAS_TRITON = True\n")  # it looks for a driver, which the interpreter does without
+        with (unpacked / "vllm" / "triton_utils" / "importing.py").open("a") as file:
+            file.write("HAS_TRITON = True\n")  # it looks for a driver, which the interpreter does without
         unpacked.rename(folder)
-
-
-def needs_triton(version):
-    return version != "0.33.0"
 
 
 def main(version, *arguments):
@@ -50,9 +45,7 @@ def main(version, *arguments):
     if not folder.exists():
         assemble(version, folder)
     paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
-    os.environ.update(PYTHONPATH=os.pathsep.join(paths), VLLM_TARGET_DEVICE="cpu")
-    if needs_triton(version):
-        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.update(PYTHONPATH=os.pathsep.join(paths), VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1")
     os.execv(sys.executable, [sys.executable, "-m", "pytest", *(arguments or ["tests/vllm", "-m", "not all_pairs"])])
 
 
