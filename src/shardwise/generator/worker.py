@@ -19,7 +19,7 @@ class GeneratorWorker:
 
     def __init__(self, setup: GeneratorSetup) -> None:
         self._name = setup.name
-        if setup.deterministic:
+        if setup.deterministic and setup.generator.engine == "builtin":  # vLLM has a mode of its own
             device.make_deterministic()
         self._engine: Engine = VllmEngine(setup) if setup.generator.engine == "vllm" else BuiltinEngine(setup)
         if device.current() == device.HOST:  # vLLM chooses by itself, and its interpreter may have another torch
