@@ -28,9 +28,9 @@ COMMANDS = {
     "check": ("check", ""),
     "default": ("train", "run.steps=12 rollout.n=8"),
     "parked": ("train", "sync.mode=direct launch.colocate=true launch.park=true algorithm.kl_coef=0.05"),
-    "two ranks": ("train", f"trainer.ranks=2 launch.oversubscribe=true checkpoint.background=true {OFFLOADED}"),
+    "two-ranks": ("train", f"trainer.ranks=2 launch.oversubscribe=true checkpoint.background=true {OFFLOADED}"),
     "deterministic": ("train", "run.deterministic=true launch.colocate=true launch.park=true sync.slots=host"),
-    "deterministic again": ("python", "run.deterministic=true"),
+    "repeated": ("python", "run.deterministic=true"),
 }
 
 
@@ -71,7 +71,7 @@ def test_the_default_run_says_where_it_is_and_learns(runs, finished):
     assert "time/refit/sleep" not in lines[-1]
 
 
-@pytest.mark.parametrize("name", ["default", "parked", "two ranks"])
+@pytest.mark.parametrize("name", ["default", "parked", "two-ranks"])
 def test_the_generator_holds_the_trainers_weights(runs, finished, name):
     finished(name)
     assert max(line["logprob_gap"] for line in runs.lines(name)) < (0.05 if ON_GPU else 1e-4)
@@ -79,8 +79,8 @@ def test_the_generator_holds_the_trainers_weights(runs, finished, name):
 
 def test_a_deterministic_run_repeats_bit_for_bit_however_it_is_arranged(runs, finished):
     finished("deterministic")
-    finished("deterministic again")
-    assert runs.results("deterministic") == runs.results("deterministic again")
+    finished("repeated")
+    assert runs.results("deterministic") == runs.results("repeated")
 
 
 def test_every_check_passes(finished):
