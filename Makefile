@@ -7,13 +7,19 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 # Without cached bytecode, each of the tests' processes would compile vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-kernels test-vllm test-vllm-all test-vllm-newer lint
+# Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
+test test-ray test-vllm test-vllm-all test-vllm-newer: export OMP_WAIT_POLICY = PASSIVE
+
+.PHONY: demo test test-gpu test-kernels test-ray test-vllm test-vllm-all test-vllm-newer lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/run/test_ray.py $(ARGS)
+
+test-ray: .venv/.installed-dev
+	$(BIN)/pytest tests/run/test_ray.py $(ARGS)
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest tests/gpu $(ARGS)

@@ -51,8 +51,8 @@ def arranged(model, gib, settings="", hosts=1, accelerators=1, peers=True):
         (50, "", False, "host"),
         (42, "", True, "device"),
         (36, "", True, "host"),
-        (70, "rollout.prompts=256", True, "device"),  # their keys and values do not fit beside the trainer
-        (70, "rollout.prompts=256 generator.batch=64", False, "device"),
+        (62, "rollout.prompts=256", True, "device"),  # their keys and values do not fit beside the trainer
+        (62, "rollout.prompts=256 generator.batch=64", False, "device"),
         (50, "sync.slots=device", True, "device"),
         (78, "launch.park=true sync.slots=host", True, "host"),
         (36, "launch.park=false", False, "host"),

@@ -13,7 +13,7 @@ from shardwise.run.config import LaunchSettings
 from shardwise.run.launch import ray_cluster
 from shardwise.run.launch.workers import Spec
 from shardwise.run.preemption import PreemptedError, Preemption
-from tests.support.clusters import Cluster
+from tests.support.clusters import NO_DISCOVERY, Cluster
 from tests.support.processes import Process
 from tests.support.runs import alive
 from tests.sync.support import until
@@ -23,7 +23,7 @@ BASE = ("run.steps=60", "trainer.ranks=2", "checkpoint.every=2", "optim.lr=3e-4"
 
 @contextmanager
 def driving(runs, host, cluster, *settings):
-    environment = [f"HOME={runs.root}", *([cluster.token] if cluster else [])]
+    environment = [f"HOME={runs.root}", *([cluster.token, NO_DISCOVERY] if cluster else [])]
     command = host.command(*environment, *runs.command("run", *settings, *(cluster.settings if cluster else ())))
     with (
         (runs.root / "err").open("w") as errors,

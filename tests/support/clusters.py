@@ -10,6 +10,15 @@ from pathlib import Path
 
 import psutil
 
+NO_DISCOVERY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"  # or Ray looks for its own address through a public DNS server
+# `ray start` refuses a second node under that switch, though every node here is told its address.
+_RAY = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
+
 
 class Cluster:
     def __init__(self, hosts):
@@ -23,10 +32,12 @@ class Cluster:
         head = ["--head", f"--port={self.address.partition(':')[2]}", "--include-dashboard=false"]
         for host in self.hosts:
             role = [*head, f"--temp-dir={self._home.name}"] if host is self.hosts[0] else [f"--address={self.address}"]
-            command = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-ip-address={host.ip}", *role]
+            command = [sys.executable, "-c", _RAY, "start", "--block", f"--node-ip-address={host.ip}", *role]
             command += ["--num-cpus=1", '--resources={"TPU": 0}', f"--object-store-memory={80 << 20}"]
             self._nodes[host] = subprocess.Popen(
-                host.command(f"HOME={self._home.name}", "RAY_USAGE_STATS_ENABLED=0", self.token, *command),
+                host.command(
+                    f"HOME={self._home.name}", "RAY_USAGE_STATS_ENABLED=0", NO_DISCOVERY, self.token, *command
+                ),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,

@@ -134,9 +134,9 @@ def test_closing_leaves_no_descriptor_thread_or_mapping():
 
 
 def test_shared_memory_has_no_name_that_could_outlive_a_kill():
-    before = set(Path("/dev/shm").iterdir())
     with Process() as trainer:
         trainer.call(open_publisher, free_address())
         trainer.call(push, 1)
         assert trainer.call(memory.shared_mappings) == 1
-        assert set(Path("/dev/shm").iterdir()) == before
+        mapped = Path(f"/proc/{trainer.pid}/maps").read_text().splitlines()
+        assert [line for line in mapped if " rw-s " in line and not line.endswith("(deleted)")] == []
