@@ -18,7 +18,6 @@ def as_in_a_terminal():
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 75)])
 def test_the_installed_command_leaves_nothing_behind(runs, number, code):
-    shared_memory = set(Path("/dev/shm").iterdir())
     command = runs.command("run", "run.steps=99999", f"reward={REWARDS}:with_alarm")
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
@@ -27,6 +26,7 @@ def test_the_installed_command_leaves_nothing_behind(runs, number, code):
             until(lambda: runs.lines("run"), 120)
             workers = psutil.Process(driver.pid).children(recursive=True)
             listening = {c.laddr.ip for each in workers for c in each.net_connections() if c.status == "LISTEN"}
+            mapped = {each.path for process in workers for each in process.memory_maps()}
             for process in [driver, *(workers if number == signal.SIGTERM else ())]:
                 process.send_signal(number)
             out, err = driver.communicate(timeout=10)
@@ -35,7 +35,7 @@ def test_the_installed_command_leaves_nothing_behind(runs, number, code):
     until(lambda: not alive(workers), 5)
     assert (driver.returncode, len(workers), listening) == (code, 3, {"127.0.0.1"})
     assert (out, "noise from the reward" in err, "Traceback" in err) == ("", True, False)
-    assert set(Path("/dev/shm").iterdir()) == shared_memory
+    assert mapped.isdisjoint(map(str, Path("/dev/shm").iterdir()))
 
 
 def allocate_too_much():
