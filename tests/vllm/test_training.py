@@ -87,7 +87,7 @@ def test_a_model_that_vllm_keeps_partly_in_float32_trains_in_bfloat16(runs, tiny
 @pytest.mark.all_pairs
 def test_a_healthy_bfloat16_setting_passes_every_check(runs, host):
     result = shardwise(runs, host, "check", "model.dtype=bfloat16")
-    assert (result.returncode, result.stdout.count("pass")) == (0, 5), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count("pass")) == (0, 6), result.stdout + result.stderr
 
 
 @pytest.mark.all_pairs
