@@ -33,6 +33,10 @@ class Description:
         """The memory of `box`, which lies in the piece at `position`."""
         return cut(self.views[position], box.within(self.pieces[position].box))
 
+    def plain_positions(self) -> list[int]:
+        """Of the pieces that are not quantised."""
+        return [position for position in range(len(self.pieces)) if position not in self.quantised]
+
     def extend(self, other: "Description") -> None:
         if twice := {piece.name for piece in self.pieces} & {piece.name for piece in other.pieces}:
             raise LayoutError(f"two tensors are called {min(twice)}")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from shardwise import device
 from shardwise.adapters.describe import Description
@@ -37,11 +38,15 @@ class Filler:
 
     def prepare(self, lease: m.Lease) -> None:
         """Reach the holders first, so that most failures come before the first write."""
+        self._with_live_links(partial(self._reach, lease))
+
+    def _with_live_links(self, work: Callable[[], None]) -> None:
+        """Do `work`, and once more on new links if those that were kept since the last pull have died."""
         try:
-            self._reach(lease)
-        except ConnectionLostError:  # connections that were kept may have died meanwhile
+            work()
+        except ConnectionLostError:
             self._transfer.disconnect()
-            self._reach(lease)
+            work()
 
     def _reach(self, lease: m.Lease) -> None:
         if lease.base_slots:
@@ -117,11 +122,7 @@ class Filler:
             self._run(stage, ProofLink, snapshots, Tally())
 
     def _run(self, stage: Stage, opener: Opener, snapshots: list[Snapshot], tally: Tally) -> None:
-        try:
-            self._run_once(stage, opener, snapshots, tally)
-        except ConnectionLostError:  # a link that failed since the last pull, and has healed, left dead connections
-            self._transfer.disconnect()
-            self._run_once(stage, opener, snapshots, tally)
+        self._with_live_links(partial(self._run_once, stage, opener, snapshots, tally))
 
     def _run_once(self, stage: Stage, opener: Opener, snapshots: list[Snapshot], tally: Tally) -> None:
         openers = [opener] * self._ranks

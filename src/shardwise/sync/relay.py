@@ -44,7 +44,7 @@ class Gate:
 
 
 def serve(description: Description, gate: Gate, ip: str, secret: bytes) -> tuple[Server, m.Offer]:
-    plain = [position for position in range(len(description.pieces)) if position not in description.quantised]
+    plain = description.plain_positions()
     pieces = [description.pieces[position] for position in plain]
     server = Server(Source(pieces, [[description.views[position] for position in plain]], gate=gate), ip, secret)
     return server, m.Offer.of(server.endpoint, pieces)

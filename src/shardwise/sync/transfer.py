@@ -95,7 +95,7 @@ class Transfer:
         self, links: Links, source: Directory, description: Description, rounds: list[Round], number: int
     ) -> None:
         self.links = links
-        plain = [position for position in range(len(description.pieces)) if position not in description.quantised]
+        plain = description.plain_positions()
         target = _all_targets(description, rounds)
         self._pieces = target.pieces
         stage_of = [0] * len(plain)
@@ -141,7 +141,7 @@ class Transfer:
 
 def _all_targets(description: Description, rounds: list[Round]) -> Description:
     """What is written in place, and then what lands in each round."""
-    plain = [position for position in range(len(description.pieces)) if position not in description.quantised]
+    plain = description.plain_positions()
     target = Description([description.pieces[at] for at in plain], [description.views[at] for at in plain])
     for each in rounds:
         target.pieces += each.pieces
