@@ -11,7 +11,7 @@ from shardwise import device
 from shardwise.device import kernels, shortcuts
 from shardwise.rl.distribution import log_distribution
 
-ROWS_IN_FP32 = 128  # at once, on the plain path, which has three such tensors at most
+ROWS_IN_FP32 = 64  # at once, on the plain path, which holds a few such tensors
 
 
 class Distribution(NamedTuple):
@@ -57,27 +57,28 @@ class _PlainScores(torch.autograd.Function):
             chosen[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
             entropies[rows] = -logprobs.exp().mul_(logprobs).sum(1)
             del logprobs
-        context.save_for_backward(logits, targets, entropies)
+        context.save_for_backward(logits, targets)
         context.distribution = distribution
         context.set_materialize_grads(False)
         return chosen, entropies
 
     @staticmethod
     def backward(context: Any, of_chosen: Tensor | None, of_entropies: Tensor | None) -> tuple[Tensor, None, None]:
-        logits, targets, entropies = context.saved_tensors
-        distribution: Distribution = context.distribution
-        temperature = distribution.temperature or 1.0
-        of_chosen = (torch.zeros_like(entropies) if of_chosen is None else of_chosen)[:, None] / temperature
+        logits, targets = context.saved_tensors
         result = torch.empty_like(logits)
-        result[:, distribution.vocabulary :].zero_()
         for rows in _blocks(len(logits)):
-            logprobs = log_distribution(logits[rows], *distribution)
-            factor = -of_chosen[rows]
-            if of_entropies is not None:
-                factor = (logprobs + entropies[rows, None]).mul_(-of_entropies[rows, None] / temperature).add_(factor)
-            gradient = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], of_chosen[rows])
-            result[rows, : distribution.vocabulary] = gradient
-            del logprobs, factor, gradient
+            block = logits[rows].detach().requires_grad_()
+            with torch.enable_grad():
+                logprobs = log_distribution(block, *context.distribution)
+                outputs, gradients = [], []
+                if of_entropies is not None:
+                    outputs.append(-torch.linalg.vecdot(logprobs.exp(), logprobs))
+                    gradients.append(of_entropies[rows])
+                if of_chosen is not None:
+                    outputs.append(logprobs.gather(1, targets[rows, None])[:, 0])
+                    gradients.append(of_chosen[rows])
+            del logprobs
+            (result[rows],) = torch.autograd.grad(outputs, block, gradients)
         return result, None, None
 
 

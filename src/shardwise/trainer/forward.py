@@ -135,7 +135,7 @@ def _trained_tokens(samples: MicroBatch, paths: list[NDArray[np.int64]]) -> list
         advantages += [sample.advantage] * count
         weights += [sample.weight] * count
     whole = [torch.tensor(each, dtype=torch.int64) for each in (positions, targets, indices)]
-    return whole + [torch.tensor(each, dtype=torch.float32) for each in (advantages, weights, rollout_logprobs)]
+    return whole + list(torch.tensor([advantages, weights, rollout_logprobs], dtype=torch.float32))
 
 
 def _score(
