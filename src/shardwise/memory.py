@@ -1,7 +1,6 @@
 """What a process's memory holds, and how high it has peaked."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -27,15 +26,17 @@ class Holder(NamedTuple):
 _SHARED, _STATUS = Path("/dev/shm"), Path("/proc/self/status")
 _carried = [Peak()]  # a peak that `rise` had to reset
 
+device_peaks: list[Callable[[], int]] = []
+"""The device module adds its own measure here. A process that has not imported it uses no accelerator."""
+
 
 def take_peak() -> Peak:
     """The most held since the last call. The host figure is resident memory, shared and mapped pages included."""
     host = _resident_peak()
     with contextlib.suppress(OSError):  # some sandboxes refuse; the figure is then the peak so far
         Path("/proc/self/clear_refs").write_text("5")
-    device = sys.modules.get("shardwise.device")  # a process that has not imported it uses no accelerator
     carried, _carried[0] = _carried[0], Peak()
-    return carried.higher(Peak(host, device.take_peak_bytes() if device else 0))
+    return carried.higher(Peak(host, sum(take() for take in device_peaks)))
 
 
 @contextlib.contextmanager

@@ -21,15 +21,15 @@ _FIRST_READ_BYTES = 1 << 20
 Reply = TypeVar("Reply")
 
 
-class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+class Message(msgspec.Struct, array_like=True, frozen=True):
+    """Each kind spells out its tag, so that renaming its class does not change the wire."""
+
+
+class Ok(Message, frozen=True, tag="Ok"):
     pass
 
 
-class Ok(Message, frozen=True):
-    pass
-
-
-class Refusal(Message, frozen=True):
+class Refusal(Message, frozen=True, tag="Refusal"):
     """An error on its way to another process."""
 
     kind: str

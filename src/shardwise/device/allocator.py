@@ -6,6 +6,7 @@ import gc
 import psutil
 import torch
 
+from shardwise import memory
 from shardwise.device.choice import HOST, current, in_use
 from shardwise.device.driver import DRIVERS
 from shardwise.device.pinning import pinned_bytes
@@ -49,3 +50,6 @@ def return_freed_memory() -> None:
             driver.collect()
         torch.accelerator.empty_cache()
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+memory.device_peaks.append(take_peak_bytes)

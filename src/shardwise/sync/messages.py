@@ -25,7 +25,7 @@ class Stamp(NamedTuple):
         return f"{self.life}/{self.version}"
 
 
-class Pieces(Message, frozen=True):
+class Pieces(Message, frozen=True, tag="Pieces"):
     pieces: list[Piece]
 
 
@@ -34,7 +34,7 @@ class Listing(NamedTuple):
     fingerprint: str
 
 
-class Offer(Message, frozen=True):
+class Offer(Message, frozen=True, tag="Offer"):
     """A holder's server and pieces. The catalog keeps the `Pieces` encoded, as they are smaller so."""
 
     endpoint: Endpoint
@@ -51,7 +51,7 @@ class Offer(Message, frozen=True):
 # From a publisher rank
 
 
-class JoinAsRank(Message, frozen=True):
+class JoinAsRank(Message, frozen=True, tag="JoinAsRank"):
     rank: Index
     world_size: Index
     mode: Mode
@@ -59,35 +59,35 @@ class JoinAsRank(Message, frozen=True):
     versions: dict[Index, Index] | None = None  # by slot: what a rank that comes back still holds
 
 
-class Reserve(Message, frozen=True):
+class Reserve(Message, frozen=True, tag="Reserve"):
     """Ask for a slot that may be overwritten."""
 
     wait: Seconds
 
 
-class Slot(Message, frozen=True):
+class Slot(Message, frozen=True, tag="Slot"):
     index: Index
 
 
-class Commit(Message, frozen=True):
+class Commit(Message, frozen=True, tag="Commit"):
     version: Index
     slot: Index
 
 
-class Withdraw(Message, frozen=True):
+class Withdraw(Message, frozen=True, tag="Withdraw"):
     """Take back all of this rank's versions, after serving the pulls that wait for them."""
 
     wait: Seconds
 
 
-class AwaitReaders(Message, frozen=True):
+class AwaitReaders(Message, frozen=True, tag="AwaitReaders"):
     version: Index
     readers: Index
     timeout: Seconds
     transport: str | None = None  # count only the readers that use this one
 
 
-class Leave(Message, frozen=True):
+class Leave(Message, frozen=True, tag="Leave"):
     pass
 
 
@@ -97,18 +97,18 @@ RankRequest = Offer | Reserve | Commit | Withdraw | AwaitReaders | Leave
 # From a reader
 
 
-class JoinAsReader(Message, frozen=True):
+class JoinAsReader(Message, frozen=True, tag="JoinAsReader"):
     name: Name
     transport: Name
     holds: Stamp | None
     token: Name = ""  # the same on each connection of one reader
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="Welcome"):
     number: int  # readers prefer different replicas by it
 
 
-class Acquire(Message, frozen=True):
+class Acquire(Message, frozen=True, tag="Acquire"):
     version: Index | None
     exact: bool
     timeout: Seconds
@@ -124,7 +124,7 @@ class Relay(NamedTuple):
     attempt: int
 
 
-class Lease(Message, frozen=True):
+class Lease(Message, frozen=True, tag="Lease"):
     stamp: Stamp
     epoch: int  # changes whenever a rank's offer does
     slots: list[Index]  # by rank
@@ -132,28 +132,28 @@ class Lease(Message, frozen=True):
     relays: list[Relay]  # in the order of their leases
 
 
-class Release(Message, frozen=True):
+class Release(Message, frozen=True, tag="Release"):
     outcome: Literal["copied", "untouched", "broken"]
 
 
-class Released(Message, frozen=True):
+class Released(Message, frozen=True, tag="Released"):
     revoked: str | None  # the reason
 
 
-class ListRanks(Message, frozen=True):
+class ListRanks(Message, frozen=True, tag="ListRanks"):
     pass
 
 
-class Ranks(Message, frozen=True):
+class Ranks(Message, frozen=True, tag="Ranks"):
     endpoints: list[Endpoint]
     directory: msgspec.Raw  # an encoded `Directory`, which the catalog makes once for all readers
 
 
-class GetPieces(Message, frozen=True):
+class GetPieces(Message, frozen=True, tag="GetPieces"):
     fingerprint: str
 
 
-class EncodedPieces(Message, frozen=True):
+class EncodedPieces(Message, frozen=True, tag="EncodedPieces"):
     pieces: bytes
 
 

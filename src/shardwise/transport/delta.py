@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<iQ")  # changes, or _WHOLE; the checksum of the result
 _WHOLE = -1
 
 
-class Patch(Message, frozen=True):
+class Patch(Message, frozen=True, tag="Patch"):
     route: Index
     slot: Index
     base: Index

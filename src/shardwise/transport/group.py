@@ -27,7 +27,7 @@ _TURNS = 2
 _BATCHES_A_DEADLINE = 32  # few enough that queueing them cannot block the host
 
 
-class SendToRank(Message, frozen=True):
+class SendToRank(Message, frozen=True, tag="SendToRank"):
     route: Index
     slot: Index
     rank: Index

@@ -46,11 +46,11 @@ class Region(NamedTuple):
         return Region(memory.data_ptr(), "DRAM" if memory.device.type == "cpu" else "VRAM", memory.device.index or 0)
 
 
-class Expose(Message, frozen=True):
+class Expose(Message, frozen=True, tag="Expose"):
     pass
 
 
-class Exposure(Message, frozen=True):
+class Exposure(Message, frozen=True, tag="Exposure"):
     metadata: bytes
     regions: list[Region]
     slots: list[list[Placement]]

@@ -9,12 +9,12 @@ from shardwise.transport.routes import Route, RoutedLink, Routes
 from shardwise.wire import Channel, Message
 
 
-class Prove(Message, frozen=True):
+class Prove(Message, frozen=True, tag="Prove"):
     route: Index
     slot: Index
 
 
-class Digests(Message, frozen=True):
+class Digests(Message, frozen=True, tag="Digests"):
     digests: list[int]
 
 

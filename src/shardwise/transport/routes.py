@@ -27,7 +27,7 @@ class Batch(NamedTuple):
         return sum(box.numel for _, box in self.parts) * DTYPES[self.dtype].itemsize
 
 
-class Define(Message, frozen=True):
+class Define(Message, frozen=True, tag="Define"):
     route: Index
     batches: list[Batch]
 

@@ -20,11 +20,11 @@ from shardwise.wire import Channel, Message
 log = logging.getLogger(__name__)
 
 
-class Map(Message, frozen=True):
+class Map(Message, frozen=True, tag="Map"):
     pass
 
 
-class Mapping(Message, frozen=True):
+class Mapping(Message, frozen=True, tag="Mapping"):
     """Followed by a file descriptor for each arena."""
 
     arenas: int

@@ -8,7 +8,7 @@ from shardwise.wire import Channel, Message, Ok
 _GATE_SHARE = 0.8  # of the reader's patience, so that it hears the reason and not its own timeout
 
 
-class Fetch(Message, frozen=True):
+class Fetch(Message, frozen=True, tag="Fetch"):
     """Answered by `Ok`, each batch's bytes, and a second `Ok` if the snapshot lasted."""
 
     route: Index

@@ -13,33 +13,33 @@ CONSTRUCT, SNAPSHOT = "__init__", "memory_snapshot"
 BEAT_SECONDS = 0.5
 
 
-class Call(Message, frozen=True):
+class Call(Message, frozen=True, tag="Call"):
     method: str
     arguments: list[msgspec.Raw]
 
 
-class Item(Message, frozen=True):
+class Item(Message, frozen=True, tag="Item"):
     """From a method that yields, ahead of its answer."""
 
     value: msgspec.Raw
 
 
-class Answer(Message, frozen=True):
+class Answer(Message, frozen=True, tag="Answer"):
     result: msgspec.Raw
     failure: Refusal | None
     peak: Peak  # during the call
 
 
-class Beat(Message, frozen=True):
+class Beat(Message, frozen=True, tag="Beat"):
     """Tells a worker that is busy from one that is stopped or cut off."""
 
 
-class Notice(Message, frozen=True):
+class Notice(Message, frozen=True, tag="Notice"):
     level: int
     text: str
 
 
-class Signalled(Message, frozen=True):
+class Signalled(Message, frozen=True, tag="Signalled"):
     number: int
 
 
