@@ -16,7 +16,7 @@ class Peak(NamedTuple):
         return Peak(*map(max, self, other))
 
 
-class Holder(NamedTuple):
+class MemoryUse(NamedTuple):
     what: str
     place: str  # a device, the host or the disk
     nbytes: int
@@ -60,7 +60,7 @@ def is_exhausted(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
 
 
-def format_snapshot(name: str, holders: Iterable[Holder], peak: Peak, remainder: str, remedy: str) -> str:
+def format_snapshot(name: str, holders: Iterable[MemoryUse], peak: Peak, remainder: str, remedy: str) -> str:
     lines = [
         f"  {format_bytes(each.nbytes):>10} on {each.place:<6} {each.what}; to lower it: {each.remedy}"
         for each in sorted(holders, key=lambda each: -each.nbytes)

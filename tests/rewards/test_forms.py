@@ -8,7 +8,7 @@ from trl import rewards as by_trl
 from shardwise import InputError
 from shardwise.data import values
 from shardwise.rewards import verl
-from shardwise.rewards.messages import Moment, Row, Score, Task
+from shardwise.rewards.messages import Moment, RewardCall, Score, SharedRow
 from shardwise.rewards.settings import ScoringSettings
 from shardwise.rewards.worker import RewardWorker, passed_from_python
 
@@ -19,8 +19,8 @@ NAN = float("nan")
 def outcomes_of(worker, completions, row=ROW, source="sums"):
     """A score or a failure for each completion."""
     batches = [completions] if worker.form().batched else [[each] for each in completions]
-    tasks = [Task(at, 0, each, [(7, 7, 7)] * len(each), Moment(3, 10, 4)) for at, each in enumerate(batches)]
-    found = list(worker.score(tasks, {0: Row(values.encode(row), "3", source)}))
+    tasks = [RewardCall(at, 0, each, [(7, 7, 7)] * len(each), Moment(3, 10, 4)) for at, each in enumerate(batches)]
+    found = list(worker.score(tasks, {0: SharedRow(values.encode(row), "3", source)}))
     while len(found) < len(tasks):
         found += worker.score([], {})
     return [s for each in sorted(found, key=lambda each: each.task) for s in each.scores or [each.failure]]

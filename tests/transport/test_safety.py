@@ -87,10 +87,10 @@ def test_an_oversized_message_is_refused_from_its_length_alone(publisher, servic
 @pytest.mark.parametrize(
     "request_",
     [
-        routes.Define(1, [routes.Batch("float32", [(0, Box((4,), (3,)))])]),
-        routes.Define(1, [routes.Batch("float32", [(1, Box((0,), (1,)))])]),
-        routes.Define(1, [routes.Batch("float32", [(0, Box((0,), (6,)))] * 100_000)]),
-        routes.Define(1, [routes.Batch("object", [(0, Box((0,), (6,)))])]),
+        routes.Define(1, [routes.Parcel("float32", [(0, Box((4,), (3,)))])]),
+        routes.Define(1, [routes.Parcel("float32", [(1, Box((0,), (1,)))])]),
+        routes.Define(1, [routes.Parcel("float32", [(0, Box((0,), (6,)))] * 100_000)]),
+        routes.Define(1, [routes.Parcel("object", [(0, Box((0,), (6,)))])]),
         tcp.Fetch(7, Snapshot(), 1),
     ],
 )

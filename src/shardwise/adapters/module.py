@@ -11,7 +11,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _DDP = "module."
 
 
-class Slot(NamedTuple):
+class ParameterPlace(NamedTuple):
     """The place of a parameter, which stays while sharding and gathering put other objects into it."""
 
     module: nn.Module
@@ -22,10 +22,10 @@ class Slot(NamedTuple):
         return self.module._parameters[self.name]
 
 
-def slots_of(model: nn.Module) -> dict[str, Slot]:
+def slots_of(model: nn.Module) -> dict[str, ParameterPlace]:
     """The place of each parameter, by the parameter's name. A tied one has several."""
     paths = {name: name.rpartition(".") for name, _ in model.named_parameters(remove_duplicate=False)}
-    return {name: Slot(model.get_submodule(path), leaf) for name, (path, _, leaf) in paths.items()}
+    return {name: ParameterPlace(model.get_submodule(path), leaf) for name, (path, _, leaf) in paths.items()}
 
 
 def reshard(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from shardwise.model.settings import LoraSettings
 from shardwise.run.config import Config
 from shardwise.run.experience import Group, images_of
 from shardwise.run.inputs import Inputs, read_inputs
-from shardwise.run.launch.backends import Backend, open_backend
+from shardwise.run.launch.backends import Site, open_backend
 from shardwise.run.launch.placement import Seat
 from shardwise.run.launch.workers import Spec, Workers
 from shardwise.run.preflight import examine_model
@@ -65,7 +65,7 @@ def run_checks(config: Config) -> list[verdicts.Verdict]:
 
 
 class _Trial:
-    def __init__(self, config: Config, inputs: Inputs, original: Original, backend: Backend) -> None:
+    def __init__(self, config: Config, inputs: Inputs, original: Original, backend: Site) -> None:
         self._config, self._inputs, self._original, self._backend = config, inputs, original, backend
         self._checkpoint, self._budget = Path(config.run.dir, "checkpoint"), parse_budget(config.sync.budget)
         width = read_config(inputs.model_folder).get_text_config().hidden_size

@@ -7,7 +7,7 @@ import torch
 
 from shardwise.adapters.describe import Description
 from shardwise.checkpoint.form import Form
-from shardwise.checkpoint.reading import Source
+from shardwise.checkpoint.reading import FileSource
 from shardwise.errors import InputError, listed
 from shardwise.layout import Box, Piece
 
@@ -47,7 +47,7 @@ def facts_in(extra: dict[str, Any]) -> AdapterFacts | None:
 class Merger:
     """Adds each adapter's product to the boxes of its base weight, as they pass."""
 
-    def __init__(self, facts: AdapterFacts, factors: list[Piece], source: Source, base: Form, budget: int) -> None:
+    def __init__(self, facts: AdapterFacts, factors: list[Piece], source: FileSource, base: Form, budget: int) -> None:
         self._facts, self._source, self._budget = facts, source, budget
         self._shapes = {piece.name: piece.shape for piece in factors}
         self._modules = {  # by either name of the weight

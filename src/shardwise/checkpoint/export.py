@@ -15,7 +15,7 @@ from shardwise.adapters import optimizer
 from shardwise.checkpoint import adapter, commit, contents, form, manifest, rng, rounding, safetensors, values, verify
 from shardwise.checkpoint.form import FileTensor, Form, WeightFile
 from shardwise.checkpoint.original import Original, copy_box
-from shardwise.checkpoint.reading import Source, lanes_for
+from shardwise.checkpoint.reading import FileSource, lanes_for
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.checkpoint.writing import write_whole_tensors
 from shardwise.errors import CheckpointError, InputError
@@ -71,19 +71,21 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def weights_of(saved: Saved, original: Original, dtype: str, budget: int, *, merge: bool) -> Iterator["Weights"]:
+def weights_of(
+    saved: Saved, original: Original, dtype: str, budget: int, *, merge: bool
+) -> Iterator["ExportedWeights"]:
     """The checkpoint's weights in the original's form, once its checksums hold."""
     share = budget // (3 if merge else 2)  # for reading, for writing, and for an adapter's product
     with lanes_for(share) as lanes:
         verify.check_segments(verify.share_of_segments(saved.folder, saved.manifest, 0, 1), lanes)
-        yield Weights(saved, original, dtype, lanes, merge=merge)
+        yield ExportedWeights(saved, original, dtype, lanes, merge=merge)
 
 
-class Weights:
+class ExportedWeights:
     def __init__(self, saved: Saved, original: Original, dtype: str, lanes: Lanes, *, merge: bool) -> None:
         self._form, self._dtype, self._lanes = original.form, dtype, lanes
         self._original_dtype = original.form.dtype
-        self._trained, self._original = Source(saved.files, lanes), Source(original.files, lanes)
+        self._trained, self._original = FileSource(saved.files, lanes), FileSource(original.files, lanes)
         self._merger = None
         if merge:
             assert saved.lora
@@ -120,7 +122,7 @@ class Weights:
 
     def rounding_loss(self, before: list[StoredFile]) -> rounding.Loss | None:
         """`before` are the original's files, whole."""
-        source = Source(before, self._lanes)
+        source = FileSource(before, self._lanes)
         rounded = [
             each for name, each in self._tensors.items() if each.parts and self._outputs[name].dtype == self._dtype
         ]

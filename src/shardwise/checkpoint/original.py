@@ -9,7 +9,7 @@ import torch
 from shardwise.adapters.describe import Description
 from shardwise.checkpoint import commit, form, safetensors
 from shardwise.checkpoint.form import FileTensor, Form
-from shardwise.checkpoint.reading import Source, lanes_for
+from shardwise.checkpoint.reading import FileSource, lanes_for
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.checkpoint.writing import write_whole_tensors
 from shardwise.device import dtype_name
@@ -29,7 +29,7 @@ def of_folder(folder: Path, model: Any) -> Original:
     return Original(form.of_folder(folder, model), safetensors.open_weights(folder))
 
 
-def copy_box(source: Source, tensor: FileTensor, box: Box, values: torch.Tensor) -> None:
+def copy_box(source: FileSource, tensor: FileTensor, box: Box, values: torch.Tensor) -> None:
     """Fill `values` with a box of the tensor as the original's files have it."""
     source.fill(Description([tensor.piece(box, dtype_name(values.dtype))], [values]))
 
@@ -40,7 +40,7 @@ def keep(original: Original, folder: Path, budget: int) -> None:
     aside.mkdir()
     untrained = {tensor.name: tensor for tensor in original.form.untrained}
     with lanes_for(budget // 2) as lanes:
-        source = Source(original.files, lanes)
+        source = FileSource(original.files, lanes)
         write_whole_tensors(
             aside / _UNTRAINED,
             [tensor.piece() for tensor in untrained.values()],

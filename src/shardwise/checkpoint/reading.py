@@ -93,7 +93,7 @@ def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Des
             share_out(lanes, reads, partial(_read, files[holder].stored, file))
 
 
-class Source:
+class FileSource:
     """Files to read boxes from, one after another."""
 
     def __init__(self, files: Sequence[StoredFile], lanes: Lanes) -> None:

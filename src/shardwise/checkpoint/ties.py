@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardwise.adapters import huggingface
-from shardwise.checkpoint.reading import Source, lanes_for
+from shardwise.checkpoint.reading import FileSource, lanes_for
 from shardwise.checkpoint.stored import StoredFile
 from shardwise.errors import InputError
 from shardwise.layout import Box, Piece
@@ -43,7 +43,7 @@ def _are_equal(files: list[StoredFile], one: Piece, other: Piece, budget: int) -
         return False
     elements = max(1, min(_MOST_ELEMENTS_AT_ONCE, budget // 16))  # two fp32 copies take half the budget
     with lanes_for(budget // 2) as lanes:
-        source = Source(files, lanes)
+        source = FileSource(files, lanes)
         return all(
             torch.equal(source.read(one.name, one.shape, box), source.read(other.name, other.shape, box))
             for box in Box.whole(one.shape).split(elements)

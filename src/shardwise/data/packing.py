@@ -30,7 +30,7 @@ class Line(NamedTuple):
         return Line(rollout.images, (rollout.prompt + rollout.response)[:-1], len(rollout.prompt), regime)
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """The tokens that one line adds to the row."""
 
     line: int
@@ -41,7 +41,7 @@ class Row(NamedTuple):
     lines: Sequence[Line]
     tokens: Indices
     paths: list[Indices]  # for each line, where in the row each of its tokens is
-    runs: list[Run]  # in the order of the row
+    runs: list[Stretch]  # in the order of the row
 
     def regimes(self) -> Indices:
         """That of each token."""
@@ -62,7 +62,7 @@ def pack(lines: Sequence[Line]) -> Row:
         own = lines[index].tokens[shared:]
         path = paths[index] = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + len(own))])
         tokens += own
-        runs += [Run(index, shared)] if own else []
+        runs += [Stretch(index, shared)] if own else []
     return Row(lines, np.array(tokens, dtype=np.int64), [paths[index] for index in range(len(lines))], runs)
 
 

@@ -10,7 +10,7 @@ from shardwise.generator.settings import BUILTIN_BATCH
 from shardwise.model import files
 from shardwise.run.config import Config
 from shardwise.run.footprint.layouts import Layouts
-from shardwise.run.footprint.memory import PHASES, Arrangement, Item, forecast_memory, samples_a_replica, total_bytes
+from shardwise.run.footprint.memory import PHASES, Arrangement, Need, forecast_memory, samples_a_replica, total_bytes
 from shardwise.run.inputs import read_inputs
 from shardwise.sizes import format_bytes
 
@@ -65,7 +65,7 @@ def forecast(config: Config, *, has_data: bool, bandwidth: int, device_memory: i
 
 
 def as_text(found: dict[str, Any]) -> str:
-    items, sent, received = [Item(**each) for each in found["memory"]], found["sent"], found["received"]
+    items, sent, received = [Need(**each) for each in found["memory"]], found["sent"], found["received"]
     lines = [f"{found['parameters']:,} parameters, computing in {found['dtype']}"]
     for side in ("trainer", "generator"):
         lines += ["", f"{'Memory of the fullest ' + side + ' rank':<50}" + "".join(f"{phase:>12}" for phase in PHASES)]

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from shardwise.data.rollout import Request, Rollout, Sampling
 from shardwise.generator.settings import Pulled
-from shardwise.memory import Holder
+from shardwise.memory import MemoryUse
 
 Finished = tuple[int, list[Rollout]]
 """The number of a request, and its samples."""
@@ -28,4 +28,4 @@ class Engine(Protocol):
 
     def wake_cache(self) -> None: ...
 
-    def memory_holders(self) -> list[Holder]: ...
+    def memory_holders(self) -> list[MemoryUse]: ...

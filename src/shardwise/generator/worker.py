@@ -9,7 +9,7 @@ from shardwise.generator.builtin.engine import BuiltinEngine
 from shardwise.generator.engine import Engine, Finished
 from shardwise.generator.settings import GeneratorSetup, Pulled
 from shardwise.generator.vllm.engine import VllmEngine
-from shardwise.memory import Holder
+from shardwise.memory import MemoryUse
 
 
 class GeneratorWorker:
@@ -54,5 +54,5 @@ class GeneratorWorker:
     def wake_cache(self) -> None:
         self._engine.wake_cache()
 
-    def memory_holders(self) -> list[Holder]:
+    def memory_holders(self) -> list[MemoryUse]:
         return self._engine.memory_holders()

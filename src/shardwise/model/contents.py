@@ -16,7 +16,7 @@ _OF_ANOTHER_MODEL_OR_RUN = ("config.json", "origin.json")
 _MOST_BYTES = 64 << 20  # of a file or subfolder that transformers does not read
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     assets: list[Path]  # what goes with any version of the weights; some are in subfolders
     others: list[Path]  # weights in any format, other models and runs, and whatever is too large to be a document
 
@@ -27,9 +27,9 @@ def companions(folder: Path) -> list[Path]:
     return sorted(path for path in found if not path.name.endswith(".index.json"))
 
 
-def survey(folder: Path) -> Contents:
+def survey(folder: Path) -> FolderContents:
     """Sort the folder's entries. Hidden ones belong to other tools, or hold secrets, and are passed over."""
-    contents, needed = Contents([], []), set(companions(folder))
+    contents, needed = FolderContents([], []), set(companions(folder))
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__pycache__")) and path.name != ".gitattributes":
             continue

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shardwise.data import values
 from shardwise.errors import InputError, listed
 from shardwise.rewards import results
-from shardwise.rewards.messages import Form, Moment
+from shardwise.rewards.messages import CallForm, Moment
 from shardwise.rewards.trl import Logs, TrainerState
 
 
@@ -38,7 +38,7 @@ class Caller:
         self._offer = self._choose_offer(name)
         if self._offer and columns is not None:
             self._check_offer(name, self._offer)
-        self.form = Form(self._offer not in (None, _as_verl), _is_async(function))
+        self.form = CallForm(self._offer not in (None, _as_verl), _is_async(function))
 
     def call(self, samples: Samples) -> Any:
         """The function's result, which may have to be awaited."""

@@ -3,12 +3,12 @@
 import msgspec
 
 
-class Form(msgspec.Struct, frozen=True):
+class CallForm(msgspec.Struct, frozen=True):
     batched: bool  # one call takes a whole group
     concurrent: bool
 
 
-class Row(msgspec.Struct, frozen=True):
+class SharedRow(msgspec.Struct, frozen=True):
     """What the samples of a group share. A worker is sent it once."""
 
     columns: str  # encoded, so that each call gets a copy of its own
@@ -24,7 +24,7 @@ class Moment(msgspec.Struct, frozen=True):
     steps_an_epoch: float = 1.0
 
 
-class Task(msgspec.Struct, frozen=True):
+class RewardCall(msgspec.Struct, frozen=True):
     """One call of the function."""
 
     number: int

@@ -11,7 +11,7 @@ from shardwise.errors import InputError
 from shardwise.plugins import Function
 from shardwise.rewards import results
 from shardwise.rewards.forms import Caller, Samples
-from shardwise.rewards.messages import Form, Row, Score, Task
+from shardwise.rewards.messages import CallForm, RewardCall, Score, SharedRow
 from shardwise.rewards.trl import Logs
 
 Functions = Function | Sequence[Function]
@@ -33,13 +33,13 @@ class Reward:
                 for own, function in zip(_distinct_names(functions), functions, strict=True)
             }
         forms = [caller.form for caller in self.callers.values()]
-        self.form = Form(any(form.batched for form in forms), any(form.concurrent for form in forms))
+        self.form = CallForm(any(form.batched for form in forms), any(form.concurrent for form in forms))
 
 
 class Scoring:
     """The calls for one task. Making it makes them; those in `awaited` must be awaited before there are scores."""
 
-    def __init__(self, reward: Reward, task: Task, row: Row) -> None:
+    def __init__(self, reward: Reward, task: RewardCall, row: SharedRow) -> None:
         self._reward, self._logs = reward, Logs()
         self._calls: list[tuple[str, int, Any]] = []  # the function's name, the number of samples, and its result
         for name, caller in reward.callers.items():

@@ -7,7 +7,7 @@ from typing import Any
 from shardwise import plugins, threads
 from shardwise.rewards import verl
 from shardwise.rewards.builtin import BUILT_IN
-from shardwise.rewards.messages import Form, Outcome, Row, Score, Task
+from shardwise.rewards.messages import CallForm, Outcome, RewardCall, Score, SharedRow
 from shardwise.rewards.results import BadResultError
 from shardwise.rewards.reward import Functions, Reward, Scoring
 from shardwise.rewards.settings import ScoringSettings
@@ -29,12 +29,12 @@ class RewardWorker:
             self._reward = Reward(reward, functions, settings.kwargs, columns)
         self._loop = asyncio.new_event_loop()  # one for good, as a client may be bound to it
         self._under_way: set[asyncio.Task[Outcome]] = set()
-        self._rows: dict[int, Row] = {}
+        self._rows: dict[int, SharedRow] = {}
 
-    def form(self) -> Form:
-        return self._reward.form if self._reward else Form(batched=False, concurrent=False)
+    def form(self) -> CallForm:
+        return self._reward.form if self._reward else CallForm(batched=False, concurrent=False)
 
-    def score(self, tasks: list[Task], rows: dict[int, Row]) -> Iterator[Outcome]:
+    def score(self, tasks: list[RewardCall], rows: dict[int, SharedRow]) -> Iterator[Outcome]:
         """Each outcome as soon as it is known. `rows` has the tasks' rows, but for those that the tasks before had.
 
         Async calls get only a short turn. Those that have not ended go on in the next, for which no tasks are needed.
@@ -51,7 +51,7 @@ class RewardWorker:
         ended, self._under_way = self._loop.run_until_complete(turn)
         yield from (each.result() for each in ended)
 
-    def _call(self, task: Task, row: Row) -> Outcome:
+    def _call(self, task: RewardCall, row: SharedRow) -> Outcome:
         try:
             if self._reward is None:
                 return Outcome(task.number, [Score(BUILT_IN[self._name](task.completions[0], row.answer or ""))])
@@ -61,7 +61,7 @@ class RewardWorker:
         except BaseException as error:  # such as `sys.exit` in code that the function runs
             return _failed(task, error)
 
-    async def _await(self, task: Task, row: Row) -> Outcome:
+    async def _await(self, task: RewardCall, row: SharedRow) -> Outcome:
         assert self._reward
         limit = asyncio.timeout(self._settings.timeout)
         try:
@@ -91,6 +91,6 @@ async def _all_of(awaited: list[Awaitable[Any]]) -> list[Any]:
     return [result for result, _ in ends]
 
 
-def _failed(task: Task, error: BaseException) -> Outcome:
+def _failed(task: RewardCall, error: BaseException) -> Outcome:
     cause = str(error) if isinstance(error, BadResultError) else plugins.describe_failure(error)
     return Outcome(task.number, [], encodable(cause))

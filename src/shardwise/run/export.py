@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from shardwise.checkpoint import original, safetensors
-from shardwise.checkpoint.export import DEFAULT_FILE_BYTES, Saved, Weights, new_folder, weights_of
+from shardwise.checkpoint.export import DEFAULT_FILE_BYTES, ExportedWeights, Saved, new_folder, weights_of
 from shardwise.checkpoint.original import Original
 from shardwise.errors import InputError, listed
 from shardwise.model import files, hub, rewriting
@@ -171,7 +171,7 @@ class _Export:
                 "the export has the model's template without the run's %s; prompt it as the run did", listed(unsaid)
             )
 
-    def _report_rounding(self, weights: Weights, base: Path | None, followed: Original) -> None:
+    def _report_rounding(self, weights: ExportedWeights, base: Path | None, followed: Original) -> None:
         dtype = self._options.dtype
         sampled_so = self._provenance and self._provenance.compute_dtype == dtype and not self._options.merge
         if dtype == "float32" or self._adapter or sampled_so:

@@ -17,7 +17,7 @@ from shardwise.run.inputs import Inputs
 from shardwise.run.journal import Journal
 from shardwise.run.origin import Provenance
 from shardwise.run.preemption import Preemption
-from shardwise.run.sampler import Batch, Progress
+from shardwise.run.sampler import Progress, StepBatch
 from shardwise.run.team import Team
 
 _MOST_SKIPPED_STEPS = 5
@@ -91,10 +91,10 @@ class Run:
         self.preemption.check()
         return self.preemption.deferred()
 
-    def sample(self, step: int) -> Batch:
+    def sample(self, step: int) -> StepBatch:
         return self.team.sampler.batch(step)
 
-    def record(self, step: int, batch: Batch) -> None:
+    def record(self, step: int, batch: StepBatch) -> None:
         figures = experience.figures(batch.sampled)
         if self.config.rollout.ahead:
             figures["staleness"] = step - 1 - min(group.rollouts[0].version for group in batch.chosen)
@@ -110,10 +110,10 @@ class Run:
         self.journal.divide("generate", "score", batch.waited)
         self.journal.add_samples(step, experience.records(batch.sampled))
 
-    def with_advantages(self, batch: Batch) -> list[list[Sample]]:
+    def with_advantages(self, batch: StepBatch) -> list[list[Sample]]:
         return experience.with_advantages(batch.chosen, self.estimator)
 
-    def update(self, step: int, batch: Batch, samples: list[list[Sample]]) -> None:
+    def update(self, step: int, batch: StepBatch, samples: list[list[Sample]]) -> None:
         self.team.refit.to_training()
         lr = self.config.optim.lr_at(step, self.steps)
         result = self.team.trainer.step(samples, experience.images_of(batch.chosen), lr)

@@ -40,7 +40,7 @@ class Scored(NamedTuple):
     waited: float  # seconds for rewards, after the generator had finished
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     sampled: list[Group]
     chosen: list[Group]  # to train on
     rounds: int
@@ -56,11 +56,11 @@ class Sampler:
         self._config, self._inputs, self._workers = config, inputs, workers
         self._generator, self._refit, self._scorer = generator, refit, scorer
         self._thread = threads.Pool("sampler", 1, errors_to=threads.RESULT)
-        self._coming: dict[int, Future[Batch]] = {}
+        self._coming: dict[int, Future[StepBatch]] = {}
         self._doubted_passing = False
         self.progress = Progress()
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         """Also orders the batches that may be sampled from the weights as they are now."""
         for later in range(step, min(step + self._config.rollout.ahead, self._inputs.steps) + 1):
             if later not in self._coming:
@@ -119,7 +119,7 @@ class Sampler:
             groups.append(self._rewarded(group, scores, shaped=step is not None))
         return Scored(groups, time.perf_counter() - generated)
 
-    def _make_batch(self, step: int) -> Batch:
+    def _make_batch(self, step: int) -> StepBatch:
         config, algorithm, before = self._config, self._config.algorithm, self.progress
         wanted, seed = config.rollout.prompts, config.run.seed if config.data.shuffle else None
         count, enough = (algorithm.filter_prompts or wanted, wanted) if algorithm.filter_by else (wanted, 1)
@@ -140,7 +140,7 @@ class Sampler:
                 "step %d: %d rounds of dynamic sampling found only %d of %d groups", step, rounds, len(chosen), wanted
             )
         dropped = self.progress.dropped - before.dropped
-        return Batch(sampled, (chosen or sampled)[:wanted], rounds, dropped, waited, self.progress)
+        return StepBatch(sampled, (chosen or sampled)[:wanted], rounds, dropped, waited, self.progress)
 
     def _advance(self, used: int, dropped: int) -> None:
         self.progress = progress = Progress(self.progress.position + used, self.progress.dropped + dropped)

@@ -7,7 +7,7 @@ from shardwise.generator.vllm.checks import check_on_accelerator
 from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
 from shardwise.run.config import Config
 from shardwise.run.inputs import Inputs
-from shardwise.run.launch.backends import Backend
+from shardwise.run.launch.backends import Site
 from shardwise.run.launch.workers import Workers
 from shardwise.run.refit import ColocatedRefit, Refit, Timed
 from shardwise.run.roles.generator import Generator
@@ -24,7 +24,7 @@ class Team:
         config: Config,
         inputs: Inputs,
         workers: Workers,
-        backend: Backend,
+        backend: Site,
         scorer: Scorer,
         timed: Timed = lambda _: nullcontext(),
     ) -> None:

@@ -19,7 +19,7 @@ from shardwise.transport.server import Server
 from shardwise.transport.tcp import TcpLink
 
 
-class Gate:
+class RelayGate:
     """Lets others read this reader's tensors only while they hold one whole version."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Gate:
                 raise SyncError("the relay does not hold that version")
 
 
-def serve(description: Description, gate: Gate, ip: str, secret: bytes) -> tuple[Server, m.Offer]:
+def serve(description: Description, gate: RelayGate, ip: str, secret: bytes) -> tuple[Server, m.Offer]:
     plain = description.plain_positions()
     pieces = [description.pieces[position] for position in plain]
     server = Server(Source(pieces, [[description.views[position] for position in plain]], gate=gate), ip, secret)

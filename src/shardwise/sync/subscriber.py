@@ -20,8 +20,8 @@ from shardwise.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.sync import arguments, quantise
 from shardwise.sync import messages as m
 from shardwise.sync import relay as relaying
+from shardwise.sync.client import CatalogClient
 from shardwise.sync.filling import Filler, Tally
-from shardwise.sync.session import Session
 from shardwise.sync.transfer import Links, Round, Transfer
 from shardwise.transport import address as addresses
 from shardwise.transport.choose import TRANSPORTS
@@ -94,12 +94,12 @@ class Subscriber:
         self._closed = False
         self._filler: Filler | None = None
         self._planned_for: tuple[str, int] | None = None
-        self._gate = relaying.Gate() if relay else None
+        self._gate = relaying.RelayGate() if relay else None
         self._relay: tuple[Server, m.Offer] | None = None
         self._rounds: list[Round] = []
         self._wanted: object = None  # all that the plan and the buffers depend on
         self._follow_state()
-        self._session = Session(self._catalog, self._secret, self._introduce, self._relay_offer)
+        self._session = CatalogClient(self._catalog, self._secret, self._introduce, self._relay_offer)
         self._session.join_if_there()
 
     @property

@@ -4,7 +4,7 @@ import contextlib
 
 from shardwise.errors import DeadlineError
 from shardwise.sync import messages as m
-from shardwise.sync.session import Session
+from shardwise.sync.client import CatalogClient
 from shardwise.transport import address as addresses
 
 
@@ -12,7 +12,7 @@ class Watcher:
     def __init__(self, address: str, name: str) -> None:
         where = addresses.parse(address)
         join = m.JoinAsReader(name, "none", None)
-        self._session = Session(where, addresses.secret_for(None, where[0]), lambda: join, lambda _: None)
+        self._session = CatalogClient(where, addresses.secret_for(None, where[0]), lambda: join, lambda _: None)
 
     def newest(self, timeout: float, other_than: m.Stamp | None = None) -> m.Stamp | None:
         """None if there is no such version in time. A restarted publisher's version counts, even if it is lower."""

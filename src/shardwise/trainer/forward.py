@@ -29,7 +29,7 @@ LOGITS_AT_ONCE = 512  # tokens
 log = logging.getLogger(__name__)
 
 
-class Batch(NamedTuple):
+class Collated(NamedTuple):
     """On the device. All but `inputs` and `regimes` has an entry for each trained token."""
 
     inputs: dict[str, Any]
@@ -53,7 +53,7 @@ class Forward:
         self._after_head = _learn_what_follows_the_head(model, on)
         self.obstacle = packed.switch_on(model, on, dtype) if packing else "model.packing is off"
 
-    def collate(self, samples: MicroBatch, images: Mapping[str, bytes]) -> Batch:
+    def collate(self, samples: MicroBatch, images: Mapping[str, bytes]) -> Collated:
         """With no samples it is one token and nothing to train, so the rank still joins the collectives."""
         lines = [Line.of(sample.rollout, self._regime_of(sample)) for sample in samples]
         lines = lines or [Line((), (0,), 1, self._rotary.regime(1))]
@@ -72,9 +72,9 @@ class Forward:
             paths = list(np.arange(rows.numel()).reshape(rows.shape))
             regimes = np.array([[line.regime] for line in lines])
         columns = (device.upload(column, self._on) for column in _trained_tokens(samples, paths))
-        return Batch(inputs, regimes_of(regimes, self._on), *columns)
+        return Collated(inputs, regimes_of(regimes, self._on), *columns)
 
-    def __call__(self, batch: Batch, sampling: Sampling, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
+    def __call__(self, batch: Collated, sampling: Sampling, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Each trained token's log-probability, and the entropy at its place."""
         model, head = self._model, self._model.get_output_embeddings()
         score = partial(_score, sampling, train_entropy, self.fuses_scores)

@@ -14,10 +14,10 @@ from shardwise.data.batching import Update
 from shardwise.data.rollout import Sampling
 from shardwise.errors import RunError
 from shardwise.rl.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference
-from shardwise.trainer.forward import Batch
+from shardwise.trainer.forward import Collated
 from shardwise.trainer.messages import StepResult, TrainerSetup
 from shardwise.trainer.optimizer import StreamedAdamW
-from shardwise.trainer.policy import Policy
+from shardwise.trainer.policy import ShardedModel
 
 _SUMS = ("loss", "kl", "clip_fraction", "entropy", "logprob_gap", "tokens")
 _CLIP_EPSILON = 1e-6
@@ -29,7 +29,7 @@ class Learner:
     def __init__(self, setup: TrainerSetup) -> None:
         self._setup, self._device, name = setup, device.current(), setup.algorithm.loss
         self._loss = POLICY_LOSSES.get(name) or plugins.load("algorithm.loss", name)
-        self.policy = Policy(setup)
+        self.policy = ShardedModel(setup)
         self.optimizer = StreamedAdamW(
             self.policy.parameters, setup.optim, setup.trainer.offload, Path(setup.offload_folder)
         )
@@ -98,7 +98,7 @@ class Learner:
         return torch.stack(sums).sum(0)
 
     def _objective(
-        self, tokens: Tokens, batch: Batch, entropy: Tensor, reference: Tensor | None
+        self, tokens: Tokens, batch: Collated, entropy: Tensor, reference: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, its KL term, and the number of clipped tokens."""
         algorithm, zero = self._setup.algorithm, entropy.new_zeros(())

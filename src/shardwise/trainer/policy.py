@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise import device
 from shardwise.adapters.huggingface import compute_buffers
-from shardwise.adapters.module import Slot, plain_names, reshard, slots_of
+from shardwise.adapters.module import ParameterPlace, plain_names, reshard, slots_of
 from shardwise.checkpoint.load import load
 from shardwise.errors import listed
 from shardwise.model.build import fp32_parameters, on_meta
@@ -30,7 +30,7 @@ from shardwise.trainer.towers import Towers
 log = logging.getLogger(__name__)
 
 
-class Policy:
+class ShardedModel:
     forward: Forward  # from `start` on
 
     def __init__(self, setup: TrainerSetup) -> None:
@@ -128,14 +128,14 @@ class Policy:
         dist.all_reduce(totals)
         return totals
 
-    def _fp32_slots(self, model: Any) -> list[Slot]:
+    def _fp32_slots(self, model: Any) -> list[ParameterPlace]:
         return [slot for name, slot in slots_of(model).items() if name in self._in_fp32]
 
     def _release_exact(self) -> None:
         for each in self._exact:
             each.release()
 
-    def _lay_out(self, model: Any, tier: Tier, fp32_slots: list[Slot]) -> None:
+    def _lay_out(self, model: Any, tier: Tier, fp32_slots: list[ParameterPlace]) -> None:
         splitting.split(model, self._splits, self._mesh["tp"])
         mesh = self._mesh["replica", "shard"] if self._setup.trainer.replicas > 1 else self._mesh["shard"]
         sharding.shard(model, mesh, self.compute_dtype, tier, Path(self._setup.offload_folder))

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from shardwise.adapters.module import Slot
+from shardwise.adapters.module import ParameterPlace
 from shardwise.model.build import blocks
 
 
 class _Kept(NamedTuple):
-    slot: Slot
+    slot: ParameterPlace
     sharded: Any
 
 
 class ExactParameters:
-    def __init__(self, model: Any, slots: Iterable[Slot], on: torch.device) -> None:
+    def __init__(self, model: Any, slots: Iterable[ParameterPlace], on: torch.device) -> None:
         """`model` is sharded already, and holds the parameters of these slots in fp32."""
         self._on = on
         self._kept = [_Kept(slot, slot.parameter) for slot in slots]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
-from shardwise.adapters.module import Slot, slots_of
+from shardwise.adapters.module import ParameterPlace, slots_of
 from shardwise.model.build import language_model
 
 
@@ -21,7 +21,9 @@ class Towers:
         self._on = on
         always_used = {*language_model(model).modules(), *model.get_output_embeddings().modules()}
         slots = slots_of(model).values()
-        self._slots: list[Slot] = [s for s in slots if s.module not in always_used and s.parameter.requires_grad]
+        self._slots: list[ParameterPlace] = [
+            s for s in slots if s.module not in always_used and s.parameter.requires_grad
+        ]
         self._parameters = [slot.parameter for slot in self._slots]
         self._reached: set[int] = set()
         self._hooks: list[RemovableHandle] = []

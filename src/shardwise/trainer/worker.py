@@ -19,7 +19,7 @@ from shardwise.data.batching import Update
 from shardwise.data.rollout import Sampling
 from shardwise.distributed import host_store, join_store
 from shardwise.errors import DamagedCheckpointError
-from shardwise.memory import Holder
+from shardwise.memory import MemoryUse
 from shardwise.model.parking import Parking
 from shardwise.sync.messages import SLOTS, Mode
 from shardwise.sync.publisher import Publisher
@@ -163,7 +163,7 @@ class TrainerWorker:
         policy = self.learner.policy
         return policy.totals([each.sum(dtype=torch.float64) for each in _shards(policy.parameters)]).tolist()
 
-    def memory_holders(self) -> list[Holder]:
+    def memory_holders(self) -> list[MemoryUse]:
         if self._learner is None:
             return []
         policy, optimizer, offload = self._learner.policy, self._learner.optimizer, self._setup.trainer.offload
@@ -171,8 +171,10 @@ class TrainerWorker:
         reference = _shards(policy.reference.parameters() if policy.reference else ())
         buffers = [buffer for each in optimizer.buffers for buffer in each.values()]
 
-        def holder(what: str, tier: str, tensors: Iterable[torch.Tensor], remedy: str) -> Holder:
-            return Holder(what, self._device.type if tier == "none" else tier, sum(t.nbytes for t in tensors), remedy)
+        def holder(what: str, tier: str, tensors: Iterable[torch.Tensor], remedy: str) -> MemoryUse:
+            return MemoryUse(
+                what, self._device.type if tier == "none" else tier, sum(t.nbytes for t in tensors), remedy
+            )
 
         gradient_tier = "none" if offload.params == "none" else "host"
         return [
@@ -182,7 +184,7 @@ class TrainerWorker:
             holder("offloaded moments", offload.optimizer, optimizer.moments(offloaded=True), "more trainer.ranks"),
             holder("reference model", offload.reference, reference, "trainer.offload.reference, algorithm.kl_coef=0"),
             holder("streaming buffers", "none", buffers, "trainer.offload.budget"),
-            Holder("staged weights", self._staged_on, self._staged_bytes, "sync.slots, sync.mode=direct"),
+            MemoryUse("staged weights", self._staged_on, self._staged_bytes, "sync.slots, sync.mode=direct"),
         ]
 
     memory_remainder = (

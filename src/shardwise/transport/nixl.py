@@ -23,7 +23,7 @@ from shardwise.transport import address, rdma
 from shardwise.transport.host import Array
 from shardwise.transport.packing import Packed, Read, batches
 from shardwise.transport.protocol import Holder, Reader, Snapshot, Source, Task
-from shardwise.transport.regions import Placement, locate
+from shardwise.transport.regions import Location, locate
 from shardwise.transport.tcp import TcpLink
 from shardwise.wire import ConnectionLostError, Message
 
@@ -53,7 +53,7 @@ class Expose(Message, frozen=True, tag="Expose"):
 class Exposure(Message, frozen=True, tag="Exposure"):
     metadata: bytes
     regions: list[Region]
-    slots: list[list[Placement]]
+    slots: list[list[Location]]
 
 
 def has_rdma() -> bool:
@@ -217,7 +217,7 @@ class NixlLink:
         self._agent.register(landing.untyped_storage() for _, landing in pairs)
         return _Step([self._handles_for(pairs, slot) for slot in self._exposure.slots], packed)
 
-    def _handles_for(self, pairs: list[tuple[Read, torch.Tensor]], slot: list[Placement]) -> list[Any]:
+    def _handles_for(self, pairs: list[tuple[Read, torch.Tensor]], slot: list[Location]) -> list[Any]:
         by_kinds: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
         for read, landing in pairs:
             here, there = Region.of(landing), self._exposure.regions[slot[read.piece].region]

@@ -11,7 +11,7 @@ from shardwise.transport.packing import Read
 from shardwise.transport.protocol import Index, Source
 
 
-class Placement(NamedTuple):
+class Location(NamedTuple):
     region: Index
     offset: Index  # in elements, like the strides
     strides: tuple[Index, ...]
@@ -40,7 +40,7 @@ class Placement(NamedTuple):
         return outer, length
 
 
-def locate(source: Source) -> tuple[list[torch.UntypedStorage], list[list[Placement]]]:
+def locate(source: Source) -> tuple[list[torch.UntypedStorage], list[list[Location]]]:
     """The regions, which are the arenas and then each device storage, and each slot's placements in them."""
     if source.arenas is None:
         raise SyncError("this holder serves over TCP only")
@@ -48,16 +48,16 @@ def locate(source: Source) -> tuple[list[torch.UntypedStorage], list[list[Placem
     regions = [arena.bytes().untyped_storage() for arena in arenas]
     numbers: dict[int, int] = {}
 
-    def place(view: torch.Tensor) -> Placement:
+    def place(view: torch.Tensor) -> Location:
         if not view.numel():
-            return Placement(0, 0, view.stride())
+            return Location(0, 0, view.stride())
         if view.is_cpu:
             region = next(at for at, arena in enumerate(arenas) if arena.contains(view.data_ptr()))
-            return Placement(region, (view.data_ptr() - arenas[region].address) // view.itemsize, view.stride())
+            return Location(region, (view.data_ptr() - arenas[region].address) // view.itemsize, view.stride())
         storage = view.untyped_storage()
         if storage._cdata not in numbers:
             numbers[storage._cdata] = len(regions)
             regions.append(storage)
-        return Placement(numbers[storage._cdata], int(view.storage_offset()), view.stride())
+        return Location(numbers[storage._cdata], int(view.storage_offset()), view.stride())
 
     return regions, [[place(view) for view in slot] for slot in source.slots]

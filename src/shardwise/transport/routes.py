@@ -18,7 +18,7 @@ from shardwise.transport.protocol import Holder, Index, Reader, Snapshot, Source
 from shardwise.wire import Channel, Message, Ok
 
 
-class Batch(NamedTuple):
+class Parcel(NamedTuple):
     dtype: str  # on the wire
     parts: list[tuple[Index, Box]]  # pieces, and boxes counted from their corners
 
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 class Define(Message, frozen=True, tag="Define"):
     route: Index
-    batches: list[Batch]
+    batches: list[Parcel]
 
 
 class Routes:
@@ -37,7 +37,7 @@ class Routes:
 
     def __init__(self, source: Source, most_bytes: int = MAX_BATCH_BYTES) -> None:
         self._source, self._most_bytes = source, most_bytes
-        self._batches: dict[int, list[Batch]] = {}
+        self._batches: dict[int, list[Parcel]] = {}
         self._packed: dict[object, list[Packed]] = {}
         self._buffers = Buffers(MAX_BATCH_BYTES, source.devices)
         self.turns = self._buffers.turns
@@ -75,7 +75,7 @@ class Routes:
     def casts(self, route: int) -> list[bool]:
         return [self._source.pieces[batch.parts[0][0]].dtype != batch.dtype for batch in self._batches[route]]
 
-    def _check(self, batch: Batch) -> None:
+    def _check(self, batch: Parcel) -> None:
         pieces = self._source.pieces
         if batch.dtype not in DTYPES or not batch.parts:
             raise SyncError("malformed batch")
@@ -138,11 +138,11 @@ class RoutedLink:
         wire, packed = [], []
         for at, batch in enumerate(share):
             dtype = self.wire_dtype(batch[0])
-            wire.append(Batch(device.dtype_name(dtype), [(read.piece, read.box) for read in batch]))
+            wire.append(Parcel(device.dtype_name(dtype), [(read.piece, read.box) for read in batch]))
             packed.append(self.buffers.pack([read.target for read in batch], dtype, lane, at % self.turns, self.on))
         return partial(self.run, Route(self._channels[lane], self._define(lane, wire), lane, share, packed))
 
-    def _define(self, lane: int, wire: list[Batch]) -> int:
+    def _define(self, lane: int, wire: list[Parcel]) -> int:
         """The route's number. A reader whose tensors have moved asks for the same batches, and keeps it."""
         key = lane, msgspec.msgpack.encode(wire)
         if key not in self._routes:

@@ -14,7 +14,7 @@ from shardwise.transport.arena import Arena, map_read_only
 from shardwise.transport.copying import CopyList
 from shardwise.transport.packing import Packed, Read, batches, scattering
 from shardwise.transport.protocol import Holder, Reader, Snapshot, Source, Task
-from shardwise.transport.regions import Placement, locate
+from shardwise.transport.regions import Location, locate
 from shardwise.wire import Channel, Message
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Mapping(Message, frozen=True, tag="Mapping"):
 
     arenas: int
     allocations: list[device.SharedAllocation]
-    slots: list[list[Placement]]
+    slots: list[list[Location]]
 
 
 def serve_map(source: Source, channel: Channel, connected: ExitStack) -> None:
@@ -110,7 +110,7 @@ class SharedMemoryLink:
             for at, group in enumerate(groups)
         ]
 
-        def filling(batch: Packed, group: list[Read], slot: list[Placement]) -> CopyList:
+        def filling(batch: Packed, group: list[Read], slot: list[Location]) -> CopyList:
             parts = batch.flat.split([read.box.numel for read in group])
             views = self._views(group, slot)
             return CopyList((part.view(view.shape), view) for part, view in zip(parts, views, strict=True))
@@ -125,7 +125,7 @@ class SharedMemoryLink:
 
         return run
 
-    def _views(self, reads: list[Read], slot: list[Placement]) -> list[torch.Tensor]:
+    def _views(self, reads: list[Read], slot: list[Location]) -> list[torch.Tensor]:
         """The holder's memory for each read."""
 
         @cache

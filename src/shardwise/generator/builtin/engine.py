@@ -18,7 +18,7 @@ from shardwise.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.generator.connection import Connection
 from shardwise.generator.engine import Finished
 from shardwise.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup, Pulled
-from shardwise.memory import Holder
+from shardwise.memory import MemoryUse
 from shardwise.model import norms, packed
 from shardwise.model.build import on_meta
 from shardwise.model.lora import Adapters, load_base
@@ -87,12 +87,12 @@ class BuiltinEngine:
     def wake_cache(self) -> None:
         """`generate` makes the slots, as it knows how many it needs."""
 
-    def memory_holders(self) -> list[Holder]:
+    def memory_holders(self) -> list[MemoryUse]:
         nbytes = sum(parameter.nbytes for parameter in self._model.parameters())
-        holders = [Holder("weights", self._on.type, nbytes, "model.dtype=bfloat16")]
+        holders = [MemoryUse("weights", self._on.type, nbytes, "model.dtype=bfloat16")]
         if isinstance(self.decoder, SlotDecoder) and self.decoder.slots:
             remedy = "generator.batch, rollout.max_new_tokens"
-            holders.append(Holder("slots for keys and values", self._on.type, self.decoder.slots.nbytes, remedy))
+            holders.append(MemoryUse("slots for keys and values", self._on.type, self.decoder.slots.nbytes, remedy))
         return holders
 
     def _choose_decoder(self) -> Decoder:

@@ -21,7 +21,7 @@ from shardwise.generator.engine import Finished
 from shardwise.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
 from shardwise.generator.vllm import NAME, checks, environment
 from shardwise.generator.vllm.settings import DRIVEN, results_of
-from shardwise.memory import Holder, shared_files_unlinked
+from shardwise.memory import MemoryUse, shared_files_unlinked
 from shardwise.model.build import cache_bytes_a_token, on_meta
 from shardwise.model.files import read_config
 from shardwise.model.lora import Adapters
@@ -110,8 +110,8 @@ class VllmEngine:
     def wake_cache(self) -> None:
         self._wake("kv_cache")
 
-    def memory_holders(self) -> list[Holder]:
-        return [Holder("weights", device.kind(), max(self._on_ranks("weight_bytes")), "generator.tp")]
+    def memory_holders(self) -> list[MemoryUse]:
+        return [MemoryUse("weights", device.kind(), max(self._on_ranks("weight_bytes")), "generator.tp")]
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:

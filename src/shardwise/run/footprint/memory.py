@@ -15,7 +15,7 @@ PHASES = ("generate", "train", "sync")
 _FP32 = 4
 
 
-class Item(NamedTuple):
+class Need(NamedTuple):
     side: str  # trainer or generator
     what: str
     nbytes: int
@@ -33,7 +33,7 @@ class Arrangement(NamedTuple):
 
 def forecast_memory(
     layouts: Layouts, config: Config, arrangement: Arrangement, synced_bytes: int, rows: int, longest: int
-) -> list[Item]:
+) -> list[Need]:
     """`synced_bytes` is what a generator rank holds of the weights that are trained. It decodes `rows` at once."""
     items = [
         *_of_trainer(layouts, config, arrangement, longest),
@@ -42,11 +42,11 @@ def forecast_memory(
     return [item for item in items if item.nbytes]
 
 
-def total_bytes(items: list[Item], side: str, phase: str, place: str) -> int:
+def total_bytes(items: list[Need], side: str, phase: str, place: str) -> int:
     return sum(item.nbytes for item in items if (item.side, item.place) == (side, place) and phase in item.phases)
 
 
-def peak_bytes(items: list[Item], side: str) -> int:
+def peak_bytes(items: list[Need], side: str) -> int:
     """The most that a rank of that side holds on its device."""
     return max(total_bytes(items, side, phase, "device") for phase in PHASES)
 
@@ -65,7 +65,7 @@ def staged_bytes(layouts: Layouts, config: Config) -> int:
     return SLOTS["staged"] * elements * layouts.dtype.itemsize
 
 
-def _of_trainer(layouts: Layouts, config: Config, arrangement: Arrangement, longest: int) -> list[Item]:
+def _of_trainer(layouts: Layouts, config: Config, arrangement: Arrangement, longest: int) -> list[Need]:
     model, offload, itemsize, tp = layouts.model, config.trainer.offload, layouts.dtype.itemsize, config.trainer.tp
     named = dict(model.named_parameters())
     own = {name: layouts.trainer_box(name, tuple(each.shape), 0, 0).numel for name, each in named.items()}
@@ -92,17 +92,17 @@ def _of_trainer(layouts: Layouts, config: Config, arrangement: Arrangement, long
         len(layers) * text.hidden_size + a_layer if config.trainer.gradient_checkpointing else len(layers) * a_layer
     )
 
-    def resting(what: str, nbytes: int, tier: str, awake: tuple[str, ...]) -> list[Item]:
+    def resting(what: str, nbytes: int, tier: str, awake: tuple[str, ...]) -> list[Need]:
         if tier != "none" or not arrangement.parks:
-            return [Item("trainer", what, nbytes, "device" if tier == "none" else tier, PHASES)]
+            return [Need("trainer", what, nbytes, "device" if tier == "none" else tier, PHASES)]
         asleep = tuple(phase for phase in PHASES if phase not in awake)
         return [
-            Item("trainer", what, nbytes, "device", awake),
-            Item("trainer", what, nbytes, offload.parked or "host", asleep),
+            Need("trainer", what, nbytes, "device", awake),
+            Need("trainer", what, nbytes, offload.parked or "host", asleep),
         ]
 
-    def training(what: str, nbytes: int, place: str = "device") -> Item:
-        return Item("trainer", what, nbytes, place, ("train",))
+    def training(what: str, nbytes: int, place: str = "device") -> Need:
+        return Need("trainer", what, nbytes, place, ("train",))
 
     return [
         *resting(
@@ -123,13 +123,13 @@ def _of_trainer(layouts: Layouts, config: Config, arrangement: Arrangement, long
             "host" if offload.activations == "host" else "device",
         ),
         training("logits", min(tokens, LOGITS_AT_ONCE) * text.vocab_size * 3 * _FP32),
-        Item("trainer", "staged weights", staged_bytes(layouts, config), arrangement.slots, PHASES),
+        Need("trainer", "staged weights", staged_bytes(layouts, config), arrangement.slots, PHASES),
     ]
 
 
 def _of_generator(
     layouts: Layouts, config: Config, arrangement: Arrangement, synced_bytes: int, rows: int, longest: int
-) -> list[Item]:
+) -> list[Need]:
     settings, text, sleeps = config.generator, layouts.model.config.get_text_config(), arrangement.parks
     base = sum(each.nbytes for each in layouts.model.parameters() if not each.requires_grad) // settings.tp
     ways = (
@@ -140,7 +140,7 @@ def _of_generator(
     cache = rows * longest * cache_bytes_a_token(layouts.model.config, layouts.dtype.itemsize) // ways
     kept = settings.engine == "vllm" and not sleeps
     return [
-        Item("generator", "weights", synced_bytes + base, "device", ("generate", "sync") if sleeps else PHASES),
-        Item("generator", f"KV cache of {rows} x {longest} tokens", cache, "device", PHASES if kept else ("generate",)),
-        Item("generator", "sync buffers, at most", parse_budget(config.sync.budget), "host", ("sync",)),
+        Need("generator", "weights", synced_bytes + base, "device", ("generate", "sync") if sleeps else PHASES),
+        Need("generator", f"KV cache of {rows} x {longest} tokens", cache, "device", PHASES if kept else ("generate",)),
+        Need("generator", "sync buffers, at most", parse_budget(config.sync.budget), "host", ("sync",)),
     ]

@@ -12,22 +12,22 @@ from shardwise.run.launch.placement import Placement, place
 from shardwise.run.launch.workers import Launcher
 
 
-class Backend(NamedTuple):
+class Site(NamedTuple):
     launcher: Launcher
     placement: Placement
 
 
 @contextmanager
-def open_backend(config: Config) -> Iterator[Backend]:
+def open_backend(config: Config) -> Iterator[Site]:
     def placed(hosts: int, accelerators: int) -> Placement:
         generator, colocate = config.generator, False if config.rollout.ahead else config.launch.colocate
         layout = config.trainer.ranks, generator.replicas, generator.tp
         return place(*layout, hosts, accelerators, colocate, config.launch.oversubscribe)
 
     if config.launch.backend == "local":
-        yield Backend(LocalProcess, placed(1, device.count()))
+        yield Site(LocalProcess, placed(1, device.count()))
         return
     with ray_cluster.connect(config.launch) as cluster:
         placement = placed(cluster.hosts, cluster.accelerators)
         cluster.reserve(placement.devices_by_host)
-        yield Backend(cluster.launch, placement)
+        yield Site(cluster.launch, placement)

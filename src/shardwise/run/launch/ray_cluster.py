@@ -40,7 +40,7 @@ _OWN_TOKEN = secrets.token_hex(32)  # for the clusters that this process starts;
 log = logging.getLogger(__name__)
 
 
-class Agent:
+class NodeAgent:
     """The actor. Its workers end with it, and it ends with the driver."""
 
     def __init__(self, secret: str, from_driver: dict[str, str], hide_accelerators: bool) -> None:
@@ -219,7 +219,7 @@ class Cluster:
         bundle = dict(self._bundles[host])
         strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, host)
         options = {"num_cpus": bundle.pop("CPU"), "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
-        actor = self._ray.remote(Agent).options(**options, scheduling_strategy=strategy, max_concurrency=256)
+        actor = self._ray.remote(NodeAgent).options(**options, scheduling_strategy=strategy, max_concurrency=256)
         return actor.remote(self._secret, _variables_for_workers(), self._settings.accelerators == 0)
 
 

@@ -12,7 +12,7 @@ _NARROW, _WIDE, _HEIGHT, _LEFT, _MARGIN = 350, 1100, 160, 58, 12
 _MOST_POINTS = 300
 
 
-class _Frame:
+class _Axes:
     def __init__(self, width: int, steps: tuple[float, float], values: tuple[float, float], inset: float = 0) -> None:
         self._width, self._steps, self._values, self._inset = width, steps, values, inset
 
@@ -51,7 +51,7 @@ def lines(title: str, curves: Mapping[str, Points]) -> str:
         [step for name in colours for step, _ in curves[name]],
         [y for each in thinned.values() for _, y in each],
     )
-    frame, marks = _Frame(_NARROW, (min(steps), max(steps)), (min(values), max(values))), ""
+    frame, marks = _Axes(_NARROW, (min(steps), max(steps)), (min(values), max(values))), ""
     for name, points in thinned.items():
         places = [(f"{frame.x(step):.1f}", f"{frame.y(value):.1f}") for step, value in points]
         path = " ".join(map(",".join, places))
@@ -73,7 +73,7 @@ def stacked(title: str, layers: Mapping[str, Points]) -> str:
     thinned = {name: _thinned([(step, values.get(step, 0.0)) for step in steps]) for name, values in by_step.items()}
     bars = list(zip(*thinned.values(), strict=True))
     highest, width = max(sum(value for _, value in bar) for bar in bars), len(steps) / len(bars)
-    frame, marks = _Frame(_WIDE, (steps[0], steps[-1]), (0, highest), width / 2), ""
+    frame, marks = _Axes(_WIDE, (steps[0], steps[-1]), (0, highest), width / 2), ""
     for bar in bars:
         bottom = 0.0
         for colour, (step, value) in zip(colours.values(), bar, strict=True):

@@ -16,7 +16,7 @@ from shardwise.data import values
 from shardwise.data.examples import Example
 from shardwise.errors import RunError, ShardwiseError
 from shardwise.rewards.builtin import BUILT_IN
-from shardwise.rewards.messages import Form, Moment, Outcome, Row, Score, Task
+from shardwise.rewards.messages import CallForm, Moment, Outcome, RewardCall, Score, SharedRow
 from shardwise.rewards.worker import passed_from_python
 from shardwise.run.config import Config
 from shardwise.run.launch.local import ForkedProcess, LocalProcess
@@ -39,16 +39,16 @@ class _Group:
     needs_columns: bool
 
     @cached_property
-    def row(self) -> Row:
+    def row(self) -> SharedRow:
         """Encoded when a worker is about to get it, so that those that wait take no memory."""
         if self.needs_columns:
-            return Row(values.encode(self.example.for_reward()), None, self.example.source)
-        return Row("", self.example.answer, self.example.source)
+            return SharedRow(values.encode(self.example.for_reward()), None, self.example.source)
+        return SharedRow("", self.example.answer, self.example.source)
 
 
 @dataclass(eq=False)
 class _Job:
-    task: Task
+    task: RewardCall
     group: _Group
     failures: int = 0
     not_before: float = 0.0  # for a retry
@@ -128,7 +128,7 @@ class Scorer:
         try:
             started = list(map(self._start, range(config.scoring.workers)))
             self._workers.collect(started)
-            (self._form,) = self._workers.collect([started[0].worker.call("form", returns=Form)])
+            (self._form,) = self._workers.collect([started[0].worker.call("form", returns=CallForm)])
             for number, each in enumerate(started):
                 threads.start("feeder", self._feed, number, each, errors_to=failures)
         except BaseException:
@@ -142,7 +142,9 @@ class Scorer:
         group, row = _Group(example, self._name not in BUILT_IN), next(self._numbers)
         size = len(completions) if self._form.batched else 1
         jobs = [
-            _Job(Task(next(self._numbers), row, completions[at : at + size], tokens[at : at + size], moment), group)
+            _Job(
+                RewardCall(next(self._numbers), row, completions[at : at + size], tokens[at : at + size], moment), group
+            )
             for at in range(0, len(completions), size)
         ]
         self._backlog.add(jobs)

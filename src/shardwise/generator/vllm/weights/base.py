@@ -54,7 +54,7 @@ class Weights(ABC):
         """Leave the model so that the next pull can repair it."""
 
 
-class Key(NamedTuple):
+class LayerKey(NamedTuple):
     """One tensor of one layer."""
 
     layer: Any
@@ -65,13 +65,13 @@ class Key(NamedTuple):
         return getattr(self.layer, self.name, None)
 
 
-def tensors_of(model: Any) -> dict[Key, Tensor]:
+def tensors_of(model: Any) -> dict[LayerKey, Tensor]:
     """Its parameters and buffers. One that layers share is listed under the first."""
-    found: dict[int, tuple[Key, Tensor]] = {}
+    found: dict[int, tuple[LayerKey, Tensor]] = {}
     for layer in model.modules():
         for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
             if tensor is not None and tensor.numel():
-                found.setdefault(id(tensor), (Key(layer, name), tensor))
+                found.setdefault(id(tensor), (LayerKey(layer, name), tensor))
     return dict(found.values())
 
 
@@ -79,7 +79,7 @@ def holds_experts(layer: Any) -> bool:
     return hasattr(layer, "w13_weight")
 
 
-def check_coverage(model: Any, tensors: dict[Key, Tensor], covered: dict[Key, int]) -> None:
+def check_coverage(model: Any, tensors: dict[LayerKey, Tensor], covered: dict[LayerKey, int]) -> None:
     """Refuse a model with a parameter that would keep dummy values. `covered` counts the elements that are written."""
     paths = {layer: path for path, layer in model.named_modules()}
     unfilled = []

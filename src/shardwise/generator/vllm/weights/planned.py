@@ -87,14 +87,14 @@ class Planned(base.Weights):
             else:
                 self._whole[name] = form
 
-        covered: dict[base.Key, int] = defaultdict(int)
+        covered: dict[base.LayerKey, int] = defaultdict(int)
         for entry in self._plan.entries.values():
             for write in entry.writes or ():
-                covered[base.Key(self._model.get_submodule(write.module), write.tensor)] += prod(write.dst.shape)
+                covered[base.LayerKey(self._model.get_submodule(write.module), write.tensor)] += prod(write.dst.shape)
         self._check_coverage(covered, {name: forms[name] for name in self._whole if self._plan.get_dest(name) is None})
         self._addresses = {key: _address(key) for key in covered}
 
-    def _check_coverage(self, covered: dict[base.Key, int], unplanned: dict[str, Tensor]) -> None:
+    def _check_coverage(self, covered: dict[base.LayerKey, int], unplanned: dict[str, Tensor]) -> None:
         """The plan does not say where its fallbacks go, so they are loaded once, and `load_weights` tells."""
         zeros = ((name, torch.zeros_like(form, device=self._on)) for name, form in unplanned.items())
         reported = self._model.load_weights(zeros) if unplanned else ()
@@ -126,5 +126,5 @@ def _shards_of(destinations: list[tuple[Any, Tensor]] | None, form: Tensor) -> l
     return shards
 
 
-def _address(key: base.Key) -> int | None:
+def _address(key: base.LayerKey) -> int | None:
     return None if key.tensor is None else key.tensor.untyped_storage().data_ptr()

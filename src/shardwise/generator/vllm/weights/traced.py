@@ -18,7 +18,7 @@ from shardwise import device
 from shardwise.adapters.shard import Shard
 from shardwise.adapters.tracing import UntraceableError, trace
 from shardwise.generator.vllm.weights import base, cpu
-from shardwise.generator.vllm.weights.base import Key
+from shardwise.generator.vllm.weights.base import LayerKey
 from shardwise.layout import Holding
 from shardwise.sizes import format_bytes
 from shardwise.sync.scratch import fill_rounds, room_for
@@ -47,9 +47,9 @@ class Traced(base.Weights):
         base.check_coverage(model, tensors, self._covered)
         self._landings = {key: landings for key, landings in found.items() if landings}
         self._forms = {key: torch.empty_like(tensors[key].data, device="meta") for key in self._landings}
-        self._looks: dict[Key, object] = {}
+        self._looks: dict[LayerKey, object] = {}
         self._converted: dict[Any, dict[str, Tensor]] = {}  # for each such layer, its tensors' first form, on meta
-        self._padded: list[Key] = []  # of those that are written in place
+        self._padded: list[LayerKey] = []  # of those that are written in place
 
     def note_loaded(self) -> None:
         self._looks = {key: _looks(key.tensor) for key in self._landings if key.layer not in self._quantised}
@@ -80,7 +80,7 @@ class Traced(base.Weights):
         room, rounds = room_for(units, min(budget // 2, _CACHE_FRIENDLY_BYTES)), []
         for group in fill_rounds(units, room, device.current()):
             landed = {layers[at]: unit for at, unit in group}
-            tensors = {Key(layer, name): tensor for layer, unit in landed.items() for name, tensor in unit.items()}
+            tensors = {LayerKey(layer, name): tensor for layer, unit in landed.items() for name, tensor in unit.items()}
             each = base.round_of(self._state(tensors), partial(self._convert, landed))
             if padded := [tensor for key, tensor in tensors.items() if self._is_padded(key)]:
                 each = each._replace(begin=partial(torch._foreach_zero_, padded))
@@ -107,10 +107,10 @@ class Traced(base.Weights):
             finally:
                 reload.finalize_layerwise_processing(layer, self._config)
 
-    def _is_padded(self, key: Key) -> bool:
+    def _is_padded(self, key: LayerKey) -> bool:
         return self._covered[key] < self._forms[key].numel()
 
-    def _state(self, tensors: dict[Key, Any]) -> dict[str, list[Shard]]:
+    def _state(self, tensors: dict[LayerKey, Any]) -> dict[str, list[Shard]]:
         state = defaultdict(list)
         for key, tensor in tensors.items():
             for landing in self._landings[key]:

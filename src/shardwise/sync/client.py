@@ -20,7 +20,7 @@ _RETRY_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # for an answer to arrive, beyond the wait that the catalog was asked for
 
 
-class Session:
+class CatalogClient:
     def __init__(
         self,
         where: tuple[str, int],
