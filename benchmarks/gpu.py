@@ -34,7 +34,7 @@ PARTS = {
 
 
 def run_part(part: str, folder: Path) -> None:
-    from shardwise import device
+    from shardwise.weights import device
 
     pkgutil.resolve_name(PARTS[part].function)(folder, device.count() == 0)
 

@@ -17,17 +17,17 @@ import torch.distributed as dist
 import transformers
 from base import judged, print_table, print_verdicts
 
-from shardwise import device
-from shardwise.data.batching import plan_updates
-from shardwise.data.rollout import Request, Rollout, Sample, Sampling
-from shardwise.generator.builtin.engine import BuiltinEngine
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.model.build import blocks, cache_bytes_a_token
-from shardwise.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.settings import AlgorithmSettings
-from shardwise.trainer.learner import Learner
-from shardwise.trainer.messages import TrainerSetup
-from shardwise.trainer.settings import OptimSettings, TrainerSettings
+from shardwise.rl.algorithms.settings import AlgorithmSettings
+from shardwise.rl.generator.builtin.engine import BuiltinEngine
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.model.build import blocks, cache_bytes_a_token
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Rollout, Sample, Sampling
+from shardwise.rl.trainer.batching import plan_updates
+from shardwise.rl.trainer.fsdp.learner import Learner
+from shardwise.rl.trainer.messages import TrainerSetup
+from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
+from shardwise.weights import device
 
 _BUDGET = 256 << 20
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from base import print_machine
 
-from shardwise import device
+from shardwise.weights import device
 
 QWEN_1_5B = {
     "vocab_size": 151_936,

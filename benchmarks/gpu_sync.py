@@ -8,7 +8,7 @@ import transformers
 from base import judged, medians, print_table, print_verdicts
 
 import shardwise
-from shardwise import device
+from shardwise.weights import device
 from tests.support import processes
 
 ROUNDS = 15

@@ -9,10 +9,10 @@ import msgspec
 import torch
 from base import judged, print_machine, print_verdicts
 
-from shardwise.forecast.traffic import forecast_traffic
-from shardwise.layout import Directory, Piece, plan
+from shardwise.cli.forecast.traffic import forecast_traffic
+from shardwise.config.parsing import build
 from shardwise.run.footprint.layouts import Layouts
-from shardwise.run.parsing import build
+from shardwise.weights.layout import Directory, Piece, plan
 from tests.support import memory
 from tests.support.processes import Process
 

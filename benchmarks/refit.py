@@ -10,12 +10,12 @@ import torch.distributed as dist
 from base import MODEL, judged, print_machine, print_table, print_verdicts
 
 import shardwise
-from shardwise.data.rollout import Request, Sampling
-from shardwise.distributed import open_store
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.generator.vllm.engine import VllmEngine
-from shardwise.model.files import locate
-from shardwise.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.vllm import VllmEngine
+from shardwise.rl.model.files import locate
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.weights.distributed import open_store
 from tests.support import models
 from tests.support.processes import free_address, free_port, kept, on_all, ranks, spawned
 

@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from shardwise import device, plugins
-from shardwise.run.parsing import parse
+from shardwise.base import plugins
+from shardwise.config.parsing import parse
+from shardwise.weights import device
 
 MICRO_BATCH = 8  # samples
 

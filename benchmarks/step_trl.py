@@ -10,10 +10,10 @@ import torch
 import transformers
 import trl
 
-from shardwise import plugins
-from shardwise.data.examples import read_examples
-from shardwise.rewards.builtin import BUILT_IN
-from shardwise.run.parsing import parse
+from shardwise.base import plugins
+from shardwise.config.parsing import parse
+from shardwise.rl.data.examples import read_examples
+from shardwise.rl.rewards.builtin import BUILT_IN
 
 MICRO_BATCH = 8  # samples
 

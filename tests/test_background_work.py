@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import shardwise
-from shardwise.trainer.optimizer import StreamedAdamW
-from shardwise.trainer.settings import OffloadSettings
+from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
+from shardwise.rl.trainer.settings import OffloadSettings
 from tests.support.processes import run_ranks
 from tests.trainer.test_optimizer import advance, make
 
@@ -42,7 +42,7 @@ MADE_TO_RAISE = {
 
 def nodes_of_the_package():
     for path in sorted(PACKAGE.rglob("*.py")):
-        if path != PACKAGE / "threads.py":
+        if path != PACKAGE / "base" / "threads.py":
             for node in ast.walk(ast.parse(path.read_text())):
                 yield path.relative_to(PACKAGE), node
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.run import schema
+from shardwise.config import schema
 
 SIGNATURES = {
     "Publisher": "state address * mode rank world_size dtype rename secret interface group lease_seconds timeout "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.run import parsing, schema
+from shardwise.config import parsing, schema
 from tests.support.processes import Process
 from tests.support.runs import fork_workers
 

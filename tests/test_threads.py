@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from shardwise import threads
+from shardwise.base import threads
 from shardwise.errors import InputError, RunError, SyncError
 
 

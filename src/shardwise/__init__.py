@@ -14,15 +14,15 @@ from shardwise.errors import (
 )
 
 if TYPE_CHECKING:
-    from shardwise.adapters.flat import flat_shards
-    from shardwise.adapters.megatron import MegatronModel
-    from shardwise.adapters.shard import BlockScaled, Shard
-    from shardwise.checkpoint.load import load
-    from shardwise.checkpoint.restore import restore
-    from shardwise.checkpoint.save import save
     from shardwise.run.api import train
-    from shardwise.sync.publisher import Publisher
-    from shardwise.sync.subscriber import PullReport, Subscriber
+    from shardwise.weights.adapters.flat import flat_shards
+    from shardwise.weights.adapters.megatron import MegatronModel
+    from shardwise.weights.adapters.shard import BlockScaled, Shard
+    from shardwise.weights.checkpoint.load import load
+    from shardwise.weights.checkpoint.restore import restore
+    from shardwise.weights.checkpoint.save import save
+    from shardwise.weights.sync.publisher import Publisher
+    from shardwise.weights.sync.subscriber import PullReport, Subscriber
 
 __all__ = [
     "BlockScaled",
@@ -47,16 +47,16 @@ __all__ = [
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
-    "BlockScaled": "adapters.shard",
-    "MegatronModel": "adapters.megatron",
-    "Publisher": "sync.publisher",
-    "PullReport": "sync.subscriber",
-    "Shard": "adapters.shard",
-    "Subscriber": "sync.subscriber",
-    "flat_shards": "adapters.flat",
-    "load": "checkpoint.load",
-    "restore": "checkpoint.restore",
-    "save": "checkpoint.save",
+    "BlockScaled": "weights.adapters.shard",
+    "MegatronModel": "weights.adapters.megatron",
+    "Publisher": "weights.sync.publisher",
+    "PullReport": "weights.sync.subscriber",
+    "Shard": "weights.adapters.shard",
+    "Subscriber": "weights.sync.subscriber",
+    "flat_shards": "weights.adapters.flat",
+    "load": "weights.checkpoint.load",
+    "restore": "weights.checkpoint.restore",
+    "save": "weights.checkpoint.save",
     "train": "run.api",
 }
 

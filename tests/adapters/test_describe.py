@@ -6,8 +6,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from shardwise import InputError, LayoutError, Shard, flat_shards
-from shardwise.adapters.describe import describe
-from shardwise.adapters.watch import WatchedState
+from shardwise.weights.adapters.describe import describe
+from shardwise.weights.adapters.watch import WatchedState
 from tests.support import models
 from tests.support.processes import run_ranks
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from shardwise import LayoutError
-from shardwise.adapters.describe import describe
+from shardwise.weights.adapters.describe import describe
 from tests.support.processes import run_ranks
 
 

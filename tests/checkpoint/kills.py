@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import restore, save
-from shardwise.run.checkpoints import on_disk
+from shardwise.journal.checkpoints import on_disk
 from tests.support import states
 from tests.support.processes import on_all, ranks
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise import CheckpointError, InputError, load, restore, save
-from shardwise.checkpoint import manifest, reading
 from shardwise.errors import DamagedCheckpointError
+from shardwise.weights.checkpoint import manifest, reading
 from tests.checkpoint.kills import kill_many
 from tests.support import states
 from tests.support.processes import Process, on_all, ranks, run_ranks

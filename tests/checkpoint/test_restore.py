@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from shardwise import DeadlineError, InputError, LayoutError, flat_shards, restore, save
-from shardwise.checkpoint import manifest
+from shardwise.weights.checkpoint import manifest
 from tests.support import states
 from tests.support.processes import ranks, run_ranks
 

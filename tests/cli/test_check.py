@@ -5,13 +5,13 @@ from functools import wraps
 import pytest
 import torch
 
-from shardwise import device
-from shardwise.checkpoint import ties
-from shardwise.generator.builtin import sampling
-from shardwise.generator.builtin.engine import BuiltinEngine
-from shardwise.sync.subscriber import Subscriber
-from shardwise.trainer import learner
-from shardwise.trainer.worker import TrainerWorker
+from shardwise.rl.generator.builtin import sampling
+from shardwise.rl.generator.builtin.engine import BuiltinEngine
+from shardwise.rl.trainer.fsdp import learner
+from shardwise.rl.trainer.worker import TrainerWorker
+from shardwise.weights import device
+from shardwise.weights.checkpoint import ties
+from shardwise.weights.sync.subscriber import Subscriber
 from tests.support import models
 from tests.support.runs import Runs
 

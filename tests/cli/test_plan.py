@@ -19,7 +19,7 @@ def record_links():
     from collections import Counter
     from pathlib import Path
 
-    from shardwise.sync import transfer
+    from shardwise.weights.sync import transfer
 
     original = transfer.plan
 

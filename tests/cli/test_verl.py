@@ -6,11 +6,11 @@ import pytest
 import yaml
 
 from shardwise import InputError
+from shardwise.base.sizes import parse_budget
+from shardwise.cli.from_verl.arguments import Arguments
+from shardwise.cli.from_verl.translate import translate
+from shardwise.config.parsing import build, read_mapping
 from shardwise.run.inputs import Inputs
-from shardwise.run.parsing import build, read_mapping
-from shardwise.sizes import parse_budget
-from shardwise.verl.arguments import Arguments
-from shardwise.verl.translate import translate
 from tests.support.runs import PROMPTS, REWARDS
 
 LEAST = "algorithm.adv_estimator=grpo data.train_files=t.parquet ~.model.path=org/name ~.rollout.n=5"
@@ -101,7 +101,7 @@ def test_a_key_with_no_effect_is_reported_with_the_reason(caplog):
 
 
 def test_printing_the_config_opens_nothing(runs):
-    outcome = runs.main(["verl", "--print-config", *split(LEAST, "shardwise.sync.mode=direct")])
+    outcome = runs.main(["verl", "--print-config", *split(LEAST, "shardwise.weights.sync.mode=direct")])
     assert (outcome.code, yaml.safe_load(outcome.out)["sync"]) == (0, {"mode": "direct"})
 
 

@@ -11,10 +11,10 @@ import pyarrow.parquet
 import pytest
 
 from shardwise import InputError
-from shardwise.data.examples import Example, read_examples
-from shardwise.data.lengths import Limit, fit
-from shardwise.data.prompts import Renderer
-from shardwise.data.settings import DataSettings
+from shardwise.rl.data.examples import Example, read_examples
+from shardwise.rl.data.lengths import Limit, fit
+from shardwise.rl.data.prompts import Renderer
+from shardwise.rl.data.settings import DataSettings
 from tests.support import models
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

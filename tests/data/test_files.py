@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from shardwise import InputError
-from shardwise.data import images
-from shardwise.data.examples import read_examples
-from shardwise.data.settings import DataSettings
+from shardwise.rl.data import images
+from shardwise.rl.data.examples import read_examples
+from shardwise.rl.data.settings import DataSettings
 from tests.support.processes import Process
 
 JSON = '{"prompt": "caf\u00e9?", "answer": 1.50}\n{"prompt": [{"role": "user", "content": "b"}], "answer": "007"}\n'

@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 
 from shardwise import InputError
-from shardwise.data import images
-from shardwise.data.examples import Example
-from shardwise.data.lengths import Limit, fit
-from shardwise.data.prompts import Processor, Renderer
-from shardwise.data.settings import DataSettings
-from shardwise.model.vision import Vision
+from shardwise.rl.data import images
+from shardwise.rl.data.examples import Example
+from shardwise.rl.data.lengths import Limit, fit
+from shardwise.rl.data.prompts import Processor, Renderer
+from shardwise.rl.data.settings import DataSettings
+from shardwise.rl.model.vision import Vision
 from tests.data.test_conversations import as_json, as_parquet, examples_of, rendered, text, tokenizer_with, user
 
 WHITE, BLACK = [255] * 3, [0] * 3

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardwise.data.batching import cut_micro_batches
-from shardwise.data.packing import Line, pack
-from shardwise.data.rollout import Rollout, Sample
-from shardwise.model import attention
+from shardwise.rl.model import attention
+from shardwise.rl.records.packing import Line, pack
+from shardwise.rl.records.rollout import Rollout, Sample
+from shardwise.rl.trainer.batching import cut_micro_batches
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12).map(tuple), min_size=1, max_size=14)
 

@@ -3,12 +3,12 @@ from unittest import mock
 import pytest
 
 from shardwise import InputError
-from shardwise.data.examples import Example
-from shardwise.data.lengths import Limit, fit
-from shardwise.data.order import take
-from shardwise.data.prompts import Renderer
-from shardwise.data.rollout import sample_seed
-from shardwise.data.settings import DataSettings
+from shardwise.rl.data.examples import Example
+from shardwise.rl.data.lengths import Limit, fit
+from shardwise.rl.data.order import take
+from shardwise.rl.data.prompts import Renderer
+from shardwise.rl.data.settings import DataSettings
+from shardwise.rl.records.rollout import sample_seed
 from tests.support import models
 
 

@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from shardwise import InputError
-from shardwise.data import values
-from shardwise.text import read_text
+from shardwise.base.text import read_text
+from shardwise.rl.data import values
 from tests.data.test_conversations import as_json, as_parquet
 from tests.data.test_files import examples_of, read, under_a_memory_cap
 from tests.support.processes import Process

@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from shardwise import Publisher, RunError
-from shardwise.data.rollout import Request, Sampling
-from shardwise.generator.builtin import noise
-from shardwise.generator.builtin.padded_decoder import PaddedDecoder
-from shardwise.generator.builtin.sampling import draw, likeliest_only
-from shardwise.generator.builtin.scheduler import sample
-from shardwise.generator.builtin.slot_decoder import SlotDecoder
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.model import packed
-from shardwise.model.files import read_facts
-from shardwise.model.rotary import Rotary
-from shardwise.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.generator.builtin import noise
+from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
+from shardwise.rl.generator.builtin.sampling import draw, likeliest_only
+from shardwise.rl.generator.builtin.scheduler import sample
+from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.model import packed
+from shardwise.rl.model.files import read_facts
+from shardwise.rl.model.rotary import Rotary
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Sampling
 from tests.support import models
 
 SAMPLING = Sampling(0.7, 14, 46, (1, 2), ())

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise import Publisher, RunError, device
-from shardwise.data.rollout import Request, Sampling
-from shardwise.device import kernels
-from shardwise.generator.builtin import engine, noise, slots
-from shardwise.generator.builtin.padded_decoder import PaddedDecoder
-from shardwise.generator.builtin.scheduler import sample
-from shardwise.generator.builtin.slot_decoder import SlotDecoder
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.model import packed
-from shardwise.model.lora import Adapters
-from shardwise.model.rotary import Rotary
-from shardwise.model.settings import LoraSettings, ModelSettings
+from shardwise import Publisher, RunError
+from shardwise.rl.generator.builtin import engine, noise, slots
+from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
+from shardwise.rl.generator.builtin.scheduler import sample
+from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.model import packed
+from shardwise.rl.model.lora import Adapters
+from shardwise.rl.model.rotary import Rotary
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.weights import device
+from shardwise.weights.device import kernels
 from tests.support import models, replay
 
 SAMPLING = Sampling(0.7, 14, 46, (1, 2), ())

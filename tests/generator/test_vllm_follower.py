@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from shardwise import Publisher
-from shardwise.generator.vllm.follower import Follower
-from shardwise.generator.vllm.gate import HEADER, Gate
-from shardwise.generator.vllm.settings import Following
+from shardwise.serving.follower import Follower
+from shardwise.serving.gate import HEADER, Gate
+from shardwise.serving.settings import Following
 from tests.support.processes import free_address
 
 

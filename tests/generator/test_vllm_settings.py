@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardwise import InputError, device
-from shardwise.generator.vllm import checks, engine, environment
+from shardwise import InputError
+from shardwise.rl.generator import vllm as engine
+from shardwise.serving import checks, environment
+from shardwise.weights import device
 
 GIB = 1 << 30
 

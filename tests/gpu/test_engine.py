@@ -8,14 +8,15 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardwise import Publisher, device
-from shardwise.data.rollout import Request, Sampling
-from shardwise.device import graphs, kernels, shortcuts
-from shardwise.generator.builtin import noise
-from shardwise.generator.builtin.engine import BuiltinEngine
-from shardwise.generator.builtin.slots import MaskedAttention
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.model.settings import LoraSettings, ModelSettings
+from shardwise import Publisher
+from shardwise.rl.generator.builtin import noise
+from shardwise.rl.generator.builtin.engine import BuiltinEngine
+from shardwise.rl.generator.builtin.slots import MaskedAttention
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.weights import device
+from shardwise.weights.device import graphs, kernels, shortcuts
 from tests.support import models
 
 SAMPLING = Sampling(0.8, 24, 46, (1,), (), (5,))

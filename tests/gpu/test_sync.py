@@ -6,8 +6,8 @@ import time
 import pytest
 import torch
 
-from shardwise import device
-from shardwise.transport.copying import CopyList
+from shardwise.weights import device
+from shardwise.weights.transport.copying import CopyList
 from tests.support import on_device
 from tests.support.processes import Process, free_address, kept, on_all, ranks
 

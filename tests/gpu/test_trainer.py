@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardwise import device
-from shardwise.data.packing import Line, pack
-from shardwise.device import graphs, kernels, shortcuts
-from shardwise.model import attention
-from shardwise.model.settings import LoraSettings, ModelSettings
-from shardwise.rl import scores
-from shardwise.rl.settings import AlgorithmSettings
-from shardwise.trainer.learner import Learner
-from shardwise.trainer.messages import TrainerSetup
-from shardwise.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from shardwise.rl.algorithms import scores
+from shardwise.rl.algorithms.settings import AlgorithmSettings
+from shardwise.rl.model import attention
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.packing import Line, pack
+from shardwise.rl.trainer.fsdp.learner import Learner
+from shardwise.rl.trainer.messages import TrainerSetup
+from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from shardwise.weights import device
+from shardwise.weights.device import graphs, kernels, shortcuts
 from tests.trainer.test_learner import plain_gradient, samples, step
 
 BATCH = samples(12, lengths=(20, 60))

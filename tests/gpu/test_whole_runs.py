@@ -9,7 +9,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from shardwise import device
+from shardwise.weights import device
 from tests.support.runs import Runs
 
 ON_GPU = torch.accelerator.is_available()

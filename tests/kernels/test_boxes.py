@@ -17,7 +17,7 @@ DTYPES = [
 
 
 def interpret():
-    from shardwise.device import boxes
+    from shardwise.weights.device import boxes
 
     os.environ["TRITON_INTERPRET"] = "1"
     boxes.has_kernel = lambda device: True
@@ -32,7 +32,7 @@ def random_box(stream, tensor, shape, step):
 
 def copy_random_boxes(target_dtype, source_dtype, step):
     """Returns the vector widths of the launches."""
-    from shardwise.transport.copying import CopyList
+    from shardwise.weights.transport.copying import CopyList
 
     interpret()
     stream, pairs, expected = random.Random(step), [], []
@@ -60,7 +60,7 @@ def test_strided_boxes_are_copied_exactly_in_one_launch(target, source):
 
 
 def copy_with_a_broken_kernel(error):
-    from shardwise.transport.copying import CopyList
+    from shardwise.weights.transport.copying import CopyList
 
     boxes = interpret()
     pairs = [(torch.zeros(5, 16)[:, :8], torch.rand(5, 8)) for _ in range(9)]
@@ -83,7 +83,7 @@ def compile_for_an_h100(target, source, vector):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from shardwise.device.triton_programs import copy_boxes
+    from shardwise.weights.device.triton_programs import copy_boxes
 
     signature = {"table": "*i64", "target_like": target, "source_like": source}
     constants = {"VECTOR": vector, "BLOCK": 4096 // vector}

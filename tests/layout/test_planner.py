@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise import LayoutError
-from shardwise.layout import Box, Piece, plan
+from shardwise.weights.layout import Box, Piece, plan
 
 shapes = st.lists(st.integers(0, 7), max_size=3).map(tuple)
 

@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shardwise import InputError, load, restore, save
-from shardwise.model.build import has_own_head, on_meta
-from shardwise.model.files import read_facts
-from shardwise.model.vision import Vision
+from shardwise.rl.model.build import has_own_head, on_meta
+from shardwise.rl.model.files import read_facts
+from shardwise.rl.model.vision import Vision
 from shardwise.run.driver import dry_run
 from tests.support import models
 from tests.support.begun import begin, inputs_for

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 from shardwise import InputError
-from shardwise.model.files import locate
+from shardwise.rl.model.files import locate
 from tests.support import models
 from tests.support.begun import begin, inputs_for
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from shardwise import sync, transport
-from shardwise.wire import Message
+from shardwise.base.wire import Message
+from shardwise.weights import sync, transport
 
 HERE = Path(__file__).parent
 METRICS = json.loads((HERE / "metrics.json").read_text())

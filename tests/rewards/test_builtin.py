@@ -1,6 +1,6 @@
 import pytest
 
-from shardwise.rewards.builtin import BUILT_IN
+from shardwise.rl.rewards.builtin import BUILT_IN
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 from trl import rewards as by_trl
 
 from shardwise import InputError
-from shardwise.data import values
-from shardwise.rewards import verl
-from shardwise.rewards.messages import Moment, RewardCall, Score, SharedRow
-from shardwise.rewards.settings import ScoringSettings
-from shardwise.rewards.worker import RewardWorker, passed_from_python
+from shardwise.rl.data import values
+from shardwise.rl.rewards import verl
+from shardwise.rl.rewards.messages import Moment, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.settings import ScoringSettings
+from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
 
 ROW = {"prompt": [{"role": "user", "content": "q"}], "answer": 3, "extra_info": {"level": 2}}
 NAN = float("nan")

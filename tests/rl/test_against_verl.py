@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise.rewards.verl import by_data_source
-from shardwise.rl.advantages import ESTIMATORS
-from shardwise.rl.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference
-from shardwise.rl.settings import Aggregation, AlgorithmSettings
-from shardwise.rl.weighting import token_weights
+from shardwise.rl.algorithms.advantages import ESTIMATORS
+from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference
+from shardwise.rl.algorithms.settings import Aggregation, AlgorithmSettings
+from shardwise.rl.algorithms.weighting import token_weights
+from shardwise.rl.rewards.verl import by_data_source
 from tests.support import verl
 
 GROUPS, N, WIDTH = 3, 4, 7

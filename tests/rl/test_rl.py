@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from shardwise.rl.advantages import ESTIMATORS
-from shardwise.rl.losses import POLICY_LOSSES, Tokens, kl_to_reference, ppo
-from shardwise.rl.settings import ADVANTAGES, LOSSES, AlgorithmSettings
-from shardwise.rl.weighting import overlong_shaping
+from shardwise.rl.algorithms.advantages import ESTIMATORS
+from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, kl_to_reference, ppo
+from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES, AlgorithmSettings
+from shardwise.rl.algorithms.weighting import overlong_shaping
 
 
 def advantages(name, rewards, dtype=torch.float32):

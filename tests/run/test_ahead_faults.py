@@ -7,9 +7,9 @@ from functools import partial
 import psutil
 import pytest
 
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.rewards.worker import RewardWorker
-from shardwise.trainer.worker import TrainerWorker
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.rewards.worker import RewardWorker
+from shardwise.rl.trainer.worker import TrainerWorker
 from tests.run.test_recovery import strike_once
 from tests.run.test_resume import signal_everyone_in
 from tests.support.runs import Runs, alive

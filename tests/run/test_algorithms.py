@@ -69,8 +69,8 @@ def hold_the_first_update_until_two_batches_are_out():
     import os
     from pathlib import Path
 
-    from shardwise.generator.worker import GeneratorWorker
-    from shardwise.trainer.worker import TrainerWorker
+    from shardwise.rl.generator.worker import GeneratorWorker
+    from shardwise.rl.trainer.worker import TrainerWorker
     from tests.sync.support import until
 
     generate, step, counter = GeneratorWorker.generate, TrainerWorker.step, Path(os.environ["PIDS"], "batches")

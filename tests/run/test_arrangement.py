@@ -7,14 +7,16 @@ import pytest
 import torch
 import transformers
 
-from shardwise import InputError, RunError, device, disk, memory
-from shardwise.device import choice
-from shardwise.run import parsing
+from shardwise import InputError, RunError
+from shardwise.base import memory
+from shardwise.config import parsing
+from shardwise.rl.trainer.messages import DeviceFacts
+from shardwise.rl.trainer.ranks import Trainer
+from shardwise.rl.workers.placement import Seat, place
 from shardwise.run.arrangement import arrange, arrange_without_accelerators
-from shardwise.run.launch.placement import Seat, place
-from shardwise.run.roles.trainer import Trainer
-from shardwise.trainer.messages import DeviceFacts
-from shardwise.transport import arena
+from shardwise.weights import device, disk
+from shardwise.weights.device import choice
+from shardwise.weights.transport import arena
 
 GIB = 1 << 30
 

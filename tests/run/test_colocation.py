@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardwise import RunError
-from shardwise.model.parking import Parking
+from shardwise.rl.model.parking import Parking
 from shardwise.run.refit import ColocatedRefit
 from tests.support.runs import Runs
 
@@ -81,7 +81,7 @@ def test_after_an_error_in_any_phase_either_way_leads_to_a_whole_state(failing, 
 
 @pytest.mark.parametrize("failing", range(4))
 def test_parking_that_fails_half_way_loses_nothing(tmp_path, monkeypatch, failing):
-    from shardwise.model import parking
+    from shardwise.rl.model import parking
 
     tensors, numbers, copy = [torch.arange(5.0), torch.arange(3.0)], count(), parking._copy
     monkeypatch.setattr(parking, "_copy", lambda *pair: 1 / (next(numbers) != failing) and copy(*pair))
@@ -111,8 +111,8 @@ def record_memory_of_both():
     import os
     from pathlib import Path
 
-    from shardwise.generator.worker import GeneratorWorker
-    from shardwise.trainer.worker import TrainerWorker
+    from shardwise.rl.generator.worker import GeneratorWorker
+    from shardwise.rl.trainer.worker import TrainerWorker
 
     def held(worker):
         status = Path(f"/proc/{Path(os.environ['PIDS'], worker).read_text()}/status").read_text().splitlines()

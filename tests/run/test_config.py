@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from shardwise import InputError
-from shardwise.run.launch.placement import place
-from shardwise.run.parsing import build, parse, read_arguments
+from shardwise.config.parsing import build, parse, read_arguments
+from shardwise.rl.workers.placement import place
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICKSTART = str(EXAMPLES / "quickstart.yaml")

@@ -12,10 +12,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from shardwise import InputError, load, restore, save
-from shardwise.checkpoint import manifest
 from shardwise.cli import export as command
-from shardwise.model.build import auto_class
-from shardwise.model.vision import Vision
+from shardwise.rl.model.build import auto_class
+from shardwise.rl.model.vision import Vision
+from shardwise.weights.checkpoint import manifest
 from tests.support import models
 from tests.support.begun import begin
 from tests.support.runs import Runs

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from shardwise.trainer.learner import Learner
+from shardwise.rl.trainer.fsdp.learner import Learner
 from tests.support.runs import REWARDS, alive
 from tests.sync.support import until
 

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from shardwise import InputError, RunError, plugins
-from shardwise.model.vision import Vision
-from shardwise.rewards.messages import Score
-from shardwise.run import api, parsing
+from shardwise import InputError, RunError
+from shardwise.base import plugins
+from shardwise.config import parsing
+from shardwise.rl.model.vision import Vision
+from shardwise.rl.rewards.messages import Score
+from shardwise.run import api
 from shardwise.run.experience import Group, held_back_part
 from shardwise.run.inputs import read_inputs
 from shardwise.run.sampler import Sampler

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardwise.errors import InputError, RunError
-from shardwise.run import lock
+from shardwise.journal import lock
 from tests.support.processes import Process, kept
 from tests.sync.support import forked_child, until
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from shardwise.config import parsing
 from shardwise.errors import RunError
-from shardwise.run import parsing
-from shardwise.run.folder import RunFolder
-from shardwise.run.journal import Journal
-from shardwise.run.preemption import PreemptedError
-from shardwise.run.progress import Display
+from shardwise.journal.folder import RunFolder
+from shardwise.journal.journal import Journal
+from shardwise.journal.progress import Display
+from shardwise.rl.workers.preemption import PreemptedError
 from tests.support.processes import Process
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from shardwise import CheckpointError, RunError, restore, save
-from shardwise.checkpoint import manifest
 from shardwise.errors import DamagedCheckpointError
+from shardwise.journal.checkpoints import on_disk
+from shardwise.journal.folder import METRICS, RunFolder
 from shardwise.run import origin
-from shardwise.run.checkpoints import on_disk
-from shardwise.run.folder import METRICS, RunFolder
+from shardwise.weights.checkpoint import manifest
 from tests.support.begun import begin, inputs_for
 
 

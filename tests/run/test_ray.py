@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from shardwise.config.sections import LaunchSettings
 from shardwise.errors import InputError
-from shardwise.run.config import LaunchSettings
-from shardwise.run.launch import ray_cluster
-from shardwise.run.launch.workers import Spec
-from shardwise.run.preemption import PreemptedError, Preemption
+from shardwise.rl.workers import ray_cluster
+from shardwise.rl.workers.preemption import PreemptedError, Preemption
+from shardwise.rl.workers.workers import Spec
 from tests.support.clusters import NO_DISCOVERY, Cluster
 from tests.support.processes import Process
 from tests.support.runs import alive

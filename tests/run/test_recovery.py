@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.trainer.worker import TrainerWorker
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.trainer.worker import TrainerWorker
 from tests.support.runs import alive
 from tests.sync.support import until
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from shardwise import InputError, RunError
-from shardwise.checkpoint import commit
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.rewards.worker import RewardWorker
-from shardwise.run import lock
-from shardwise.trainer.worker import TrainerWorker
+from shardwise.journal import lock
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.rewards.worker import RewardWorker
+from shardwise.rl.trainer.worker import TrainerWorker
+from shardwise.weights.checkpoint import commit
 from tests.support.runs import Runs, alive
 from tests.sync.support import until
 

@@ -11,22 +11,22 @@ import psutil
 import pytest
 
 from shardwise import InputError, RunError, ShardwiseError
-from shardwise.data.examples import Example
-from shardwise.rewards.messages import Moment
-from shardwise.rewards.worker import RewardWorker, passed_from_python
-from shardwise.run import parsing
-from shardwise.run.launch import messages
-from shardwise.run.launch.local import ForkedProcess, LocalProcess
-from shardwise.run.launch.workers import Spec, Worker, WorkerLostError, Workers
-from shardwise.run.roles.scorer import Scorer
-from shardwise.wire import Channel
+from shardwise.base.wire import Channel
+from shardwise.config import parsing
+from shardwise.rl.data.examples import Example
+from shardwise.rl.rewards.messages import Moment
+from shardwise.rl.rewards.scorer import Scorer
+from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
+from shardwise.rl.workers import messages
+from shardwise.rl.workers.local import ForkedProcess, LocalProcess
+from shardwise.rl.workers.workers import Spec, Worker, WorkerLostError, Workers
 from tests.rewards.test_forms import outcomes_of
 from tests.support import rewards
 from tests.support.processes import Process
 from tests.support.runs import REWARDS, alive
 from tests.sync.support import until
 
-BUILT_IN_WORKER = Spec("worker", "shardwise.rewards.worker:RewardWorker")
+BUILT_IN_WORKER = Spec("worker", "shardwise.rl.rewards.worker:RewardWorker")
 
 
 def config_for(reward, **scoring):
@@ -108,7 +108,7 @@ def test_an_async_call_that_cannot_be_cancelled_is_ended():
 def test_a_large_row_is_sent_once_and_a_call_stays_small(monkeypatch):
     sizes, write, page = [], Channel.write, "x" * (1 << 20)
     monkeypatch.setattr(Channel, "write", lambda self, data: (sizes.append(len(data)), write(self, data)))
-    monkeypatch.setattr("shardwise.run.roles.scorer._ROW_BYTES_AT_ONCE", 2 << 20)
+    monkeypatch.setattr("shardwise.rl.rewards.scorer._ROW_BYTES_AT_ONCE", 2 << 20)
     with scorer_of("size_of_page") as scorer:
         futures = [future for _ in range(9) for future in submit(scorer, *"abcdefgh", page=page)]
         assert totals(futures) == [len(page)] * 72
@@ -135,7 +135,7 @@ def test_a_feeders_error_reaches_every_job(monkeypatch):
 
 
 def test_a_call_over_the_limit_says_so(monkeypatch):
-    monkeypatch.setattr("shardwise.run.launch.local.MAX_CALL_BYTES", 10_000)
+    monkeypatch.setattr("shardwise.rl.workers.local.MAX_CALL_BYTES", 10_000)
     with scorer_of("size_of_page") as scorer, pytest.raises(ShardwiseError, match="is over the limit of 10000"):
         totals(submit(scorer, "a", page="x" * 10_000))
 

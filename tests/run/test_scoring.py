@@ -103,7 +103,7 @@ def wait_for_a_score_after_each_group():
     import os
     from pathlib import Path
 
-    from shardwise.generator.worker import GeneratorWorker
+    from shardwise.rl.generator.worker import GeneratorWorker
     from tests.sync.support import until
 
     generate = GeneratorWorker.generate

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from shardwise import InputError
+from shardwise.config import parsing
 from shardwise.errors import refuse_url
-from shardwise.run import parsing
 
 KEYS = "run.dir trainer.offload.dir model.path data.train data.val data.template generator.python reward algorithm.loss"
 

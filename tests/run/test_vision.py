@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from shardwise.model.vision import Vision
+from shardwise.rl.model.vision import Vision
 from tests.support import models
 from tests.support.runs import Runs
 

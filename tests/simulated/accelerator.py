@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise.device.driver import DRIVERS
+from shardwise.weights.device.driver import DRIVERS
 
 NAME = "sim"
 _SOURCE = Path(__file__).with_suffix(".cpp")

@@ -7,14 +7,15 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from shardwise import Publisher, device
-from shardwise.data.rollout import Request, Sampling
-from shardwise.generator.builtin import engine as builtin
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.model.lora import Adapters
-from shardwise.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.settings import AlgorithmSettings
-from shardwise.trainer.settings import OffloadSettings
+from shardwise import Publisher
+from shardwise.rl.algorithms.settings import AlgorithmSettings
+from shardwise.rl.generator.builtin import engine as builtin
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.model.lora import Adapters
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.trainer.settings import OffloadSettings
+from shardwise.weights import device
 from tests.gpu.test_engine import engine_for, generate, mean_gap
 from tests.gpu.test_trainer import BATCH, error, gradient_of, learner_for
 from tests.simulated import accelerator

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import shardwise
-from shardwise import device
-from shardwise.generator.connection import Connection
-from shardwise.sync import transfer
-from shardwise.transport import packing, routes
-from shardwise.transport.copying import CopyList
-from shardwise.wire import Channel
+from shardwise.base.wire import Channel
+from shardwise.weights import device
+from shardwise.weights.sync import transfer
+from shardwise.weights.sync.connection import Connection
+from shardwise.weights.transport import packing, routes
+from shardwise.weights.transport.copying import CopyList
 from tests.simulated import accelerator
 from tests.support import on_device, states
 from tests.support.on_device import sync_three_versions
@@ -235,7 +235,7 @@ def test_tcp_copies_one_batch_while_it_sends_another_and_each_crosses_in_one_cop
 
 
 def remove(wait):
-    mock.patch(f"shardwise.device.{wait}").start()
+    mock.patch(f"shardwise.weights.device.{wait}").start()
 
 
 @pytest.mark.parametrize(

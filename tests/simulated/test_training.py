@@ -8,10 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-from shardwise import device, memory
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.model import packed
-from shardwise.trainer.worker import TrainerWorker
+from shardwise.base import memory
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.model import packed
+from shardwise.rl.trainer.worker import TrainerWorker
+from shardwise.weights import device
 from tests.simulated import accelerator
 from tests.support.processes import Process
 from tests.support.runs import Runs
@@ -108,7 +109,7 @@ def leave_the_inputs_on_the_host():
 def do_not_wait_for_the_prefetch():
     simulate(1)
     mock.patch(
-        "shardwise.trainer.optimizer.device", mock.Mock(wraps=device, HOST=device.HOST, finish_copies=len)
+        "shardwise.rl.trainer.fsdp.optimizer.device", mock.Mock(wraps=device, HOST=device.HOST, finish_copies=len)
     ).start()
 
 

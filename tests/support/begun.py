@@ -7,14 +7,15 @@ import msgspec
 import torch
 
 from shardwise import load, save
-from shardwise.checkpoint.adapter import EXTRA_KEY
-from shardwise.model.build import on_meta
-from shardwise.model.lora import Adapters, load_base
-from shardwise.run import driver, parsing
-from shardwise.run.checkpoints import PROVENANCE
-from shardwise.run.folder import RunFolder
+from shardwise.config import parsing
+from shardwise.journal.checkpoints import PROVENANCE
+from shardwise.journal.folder import RunFolder
+from shardwise.rl.model.build import on_meta
+from shardwise.rl.model.lora import Adapters, load_base
+from shardwise.run import driver
 from shardwise.run.inputs import read_inputs
 from shardwise.run.preflight import examine_model
+from shardwise.weights.checkpoint.adapter import EXTRA_KEY
 
 
 def inputs_for(root, model, *settings):

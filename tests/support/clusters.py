@@ -68,8 +68,8 @@ class Cluster:
         for host in self.hosts:
             for process in self.processes(host):
                 with suppress(psutil.NoSuchProcess):
-                    if "shardwise.run.launch.serve" in (words := process.cmdline()):
-                        found[words[words.index("shardwise.run.launch.serve") + 2]] = host, process
+                    if "shardwise.rl.workers.serve" in (words := process.cmdline()):
+                        found[words[words.index("shardwise.rl.workers.serve") + 2]] = host, process
         return found
 
     def kill(self, *hosts):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise
-from shardwise import device
+from shardwise.weights import device
 from tests.support import states
 from tests.support.processes import kept
 

@@ -5,7 +5,3 @@ import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
-
-import shardwise.generator.worker
-import shardwise.run.driver
-import shardwise.trainer.worker  # noqa: F401

@@ -112,7 +112,7 @@ def results(processes):
 def _join(rank, size, ip, port):
     import torch.distributed as dist
 
-    from shardwise.distributed import open_store
+    from shardwise.weights.distributed import open_store
 
     store = open_store(ip, port, host=rank == 0, timeout=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from shardwise.checkpoint import manifest, verify
-from shardwise.checkpoint.load import load
 from shardwise.cli.main import main
-from shardwise.run.launch import backends
-from shardwise.run.launch.local import ForkedProcess, LocalProcess
-from shardwise.run.roles import scorer
+from shardwise.rl.rewards import scorer
+from shardwise.rl.workers.local import ForkedProcess, LocalProcess
+from shardwise.run import launching as backends
+from shardwise.weights.checkpoint import manifest, verify
+from shardwise.weights.checkpoint.load import load
 from tests.support.processes import Process
 
 SHARDWISE = str(Path(sys.executable).with_name("shardwise"))

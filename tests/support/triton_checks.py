@@ -8,9 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from shardwise.device import kernels, triton_programs
-from shardwise.generator.builtin.slots import Heads, has_kernel
-from shardwise.rl import scores
+from shardwise.rl.algorithms import scores
+from shardwise.rl.generator.builtin.slots import Heads, has_kernel
+from shardwise.weights.device import kernels, triton_programs
 
 CPU = torch.device("cpu")
 _POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.int8: "*i8"}

@@ -7,7 +7,7 @@ import time
 import psutil
 
 import shardwise
-from shardwise.transport.protocol import Task
+from shardwise.weights.transport.protocol import Task
 from tests.support import states
 from tests.support.processes import kept
 

@@ -14,9 +14,11 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.profiler import ProfilerActivity, profile
 
-from shardwise import Publisher, Shard, Subscriber, device, wire
-from shardwise.sync import transfer
-from shardwise.transport import arena
+from shardwise import Publisher, Shard, Subscriber
+from shardwise.base import wire
+from shardwise.weights import device
+from shardwise.weights.sync import transfer
+from shardwise.weights.transport import arena
 from tests.support import memory
 from tests.support.processes import Process, free_address, kept, run_ranks
 from tests.sync.support import open_publisher, push

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise import Publisher, Shard, Subscriber, SyncError
-from shardwise.transport import delta, shm
+from shardwise.weights.transport import delta, shm
 
 SHAPE = (403, 611)
 

@@ -13,10 +13,11 @@ import psutil
 import pytest
 import torch
 
-from shardwise import DeadlineError, Publisher, Subscriber, SyncError, threads
-from shardwise.sync import catalog, membership
-from shardwise.transport import address as addresses
-from shardwise.transport import connect, shm, tcp
+from shardwise import DeadlineError, Publisher, Subscriber, SyncError
+from shardwise.base import threads
+from shardwise.weights.sync import catalog, membership
+from shardwise.weights.transport import address as addresses
+from shardwise.weights.transport import connect, shm, tcp
 from tests.support import states
 from tests.support.processes import Process, free_address, free_port, kept, on_all, results, spawned
 from tests.sync.support import forked_child, open_publisher, open_subscriber, pull, push, readers, until

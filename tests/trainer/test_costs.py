@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise.device import kernels
-from shardwise.model import attention, norms
-from shardwise.rl import scores
-from shardwise.trainer import forward
+from shardwise.rl.algorithms import scores
+from shardwise.rl.model import attention, norms
+from shardwise.rl.trainer.fsdp import forward
+from shardwise.weights.device import kernels
 from tests.data.test_packing import as_the_kernel_is_documented
 from tests.support import models
 from tests.support.counting import WideTensors

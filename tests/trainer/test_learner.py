@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from shardwise.data.batching import plan_updates
-from shardwise.data.rollout import Rollout, Sample, Sampling
-from shardwise.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.settings import AlgorithmSettings
-from shardwise.trainer import forward
-from shardwise.trainer.learner import Learner
-from shardwise.trainer.messages import TrainerSetup
-from shardwise.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from shardwise.rl.algorithms.settings import AlgorithmSettings
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Rollout, Sample, Sampling
+from shardwise.rl.trainer.batching import plan_updates
+from shardwise.rl.trainer.fsdp import forward
+from shardwise.rl.trainer.fsdp.learner import Learner
+from shardwise.rl.trainer.messages import TrainerSetup
+from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
 from tests.support import memory
 from tests.support.processes import run_ranks
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from shardwise.data.rollout import Request, Rollout, Sample, Sampling
-from shardwise.generator.builtin.padded_decoder import PaddedDecoder
-from shardwise.generator.builtin.scheduler import sample
-from shardwise.generator.builtin.slot_decoder import SlotDecoder
-from shardwise.model import packed
-from shardwise.model.rotary import Rotary
-from shardwise.trainer.forward import Forward
+from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
+from shardwise.rl.generator.builtin.scheduler import sample
+from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
+from shardwise.rl.model import packed
+from shardwise.rl.model.rotary import Rotary
+from shardwise.rl.records.rollout import Request, Rollout, Sample, Sampling
+from shardwise.rl.trainer.fsdp.forward import Forward
 from tests.support import models, replay
 
 LIMIT = 70

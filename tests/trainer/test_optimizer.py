@@ -4,8 +4,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from shardwise import restore, save
-from shardwise.trainer.optimizer import StreamedAdamW
-from shardwise.trainer.settings import OffloadSettings, OptimSettings
+from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
+from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings
 from tests.support import memory
 from tests.support.processes import run_ranks
 

@@ -9,14 +9,14 @@ import torch.distributed as dist
 import transformers
 from PIL import Image
 
-from shardwise.data.batching import plan_updates
-from shardwise.data.rollout import Request, Sample, Sampling
-from shardwise.model.settings import LoraSettings, ModelSettings
-from shardwise.model.vision import Vision
-from shardwise.rl.settings import AlgorithmSettings
-from shardwise.trainer.learner import Learner
-from shardwise.trainer.messages import TrainerSetup
-from shardwise.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from shardwise.rl.algorithms.settings import AlgorithmSettings
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.model.vision import Vision
+from shardwise.rl.records.rollout import Request, Sample, Sampling
+from shardwise.rl.trainer.batching import plan_updates
+from shardwise.rl.trainer.fsdp.learner import Learner
+from shardwise.rl.trainer.messages import TrainerSetup
+from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
 from tests.support import models
 from tests.support.processes import on_all, ranks
 

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise.transport.copying import CopyList
+from shardwise.weights.transport.copying import CopyList
 
 
 @given(st.permutations(range(9)), st.lists(st.booleans(), min_size=9, max_size=9), st.booleans())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardwise import Publisher, Shard, Subscriber, SyncError
-from shardwise.transport import nixl, rdma
+from shardwise.weights.transport import nixl, rdma
 from tests.support.processes import Process
 
 

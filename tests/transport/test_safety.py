@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwise
-from shardwise import InputError, SyncError, wire
-from shardwise.layout import Box
-from shardwise.sync import messages
-from shardwise.transport import address, connect, routes, server, tcp
-from shardwise.transport.protocol import Snapshot
+from shardwise import InputError, SyncError
+from shardwise.base import wire
+from shardwise.weights.layout import Box
+from shardwise.weights.sync import messages
+from shardwise.weights.transport import address, connect, routes, server, tcp
+from shardwise.weights.transport.protocol import Snapshot
 
 SECRET = b"sixteen letters!"
 REQUESTS = server.Request | messages.RankRequest | messages.ReaderRequest | messages.JoinAsRank | messages.JoinAsReader

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from shardwise import Publisher
-from shardwise.data.rollout import Request, Sampling
-from shardwise.generator.settings import GeneratorSettings, GeneratorSetup
-from shardwise.generator.worker import GeneratorWorker
-from shardwise.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.worker import GeneratorWorker
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.rollout import Request, Sampling
 from tests.support import models
 from tests.support.processes import Process, free_address, kept
 

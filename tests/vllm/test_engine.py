@@ -124,7 +124,7 @@ def derive_the_final_norm():
 
 def sleep_and_wake():
     """Returns whether the subscription was suspended when vLLM slept, and the transport that it names."""
-    from shardwise.generator.connection import Connection
+    from shardwise.weights.sync.connection import Connection
 
     llm, events = kept.worker._engine._llm, []
     sleep, suspend = llm.sleep, Connection.suspend

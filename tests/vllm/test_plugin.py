@@ -9,13 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from shardwise import InputError
-from shardwise.checkpoint.safetensors import open_weights
+from shardwise.weights.checkpoint.safetensors import open_weights
 from tests.support.processes import Process, free_port
 
 COMMIT = "ab" * 20
 READ = """
 import sys
-from shardwise.generator.vllm.files import read_headers
+from shardwise.serving.files import read_headers
 print(sorted((piece.name, piece.shape, piece.dtype) for piece in read_headers("org/name", *sys.argv[1:])))
 """
 
@@ -83,7 +83,7 @@ def ask_for_the_format(version):
     from vllm.config.load import LoadConfig
     from vllm.model_executor.model_loader import get_model_loader
 
-    from shardwise.generator.vllm.plugin import register
+    from shardwise.serving.plugin import register
 
     vllm.__version__ = version
     register()

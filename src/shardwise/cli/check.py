@@ -1,8 +1,8 @@
 import argparse
 from typing import Any
 
+from shardwise.config import parsing
 from shardwise.errors import RunError
-from shardwise.run import parsing
 
 
 def add_to(commands: Any) -> None:
@@ -16,7 +16,7 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = parsing.parse(options.settings)
-    from shardwise.check.trial import run_checks
+    from shardwise.cli.checking.trial import run_checks
 
     verdicts = run_checks(config)
     for number, verdict in enumerate(verdicts, 1):

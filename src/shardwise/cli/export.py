@@ -3,9 +3,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.errors import InputError, refuse_url
-from shardwise.run.checkpoints import CHECKPOINTS, on_disk
-from shardwise.sizes import DEFAULT_BUDGET, parse_budget
+from shardwise.journal.checkpoints import CHECKPOINTS, on_disk
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from shardwise.cli import check, export, plan, train, verl
 from shardwise.errors import InputError, ShardwiseError
-from shardwise.run import notices
-from shardwise.run.preemption import PreemptedError
+from shardwise.journal import notices
+from shardwise.rl.workers.preemption import PreemptedError
 
 FAILED, BAD_INPUT, REQUEUE = 1, 2, os.EX_TEMPFAIL
 

@@ -2,8 +2,8 @@ import argparse
 import json
 from typing import Any
 
-from shardwise.run import checks, parsing
-from shardwise.sizes import parse_budget
+from shardwise.base.sizes import parse_budget
+from shardwise.config import checks, parsing
 
 
 def add_to(commands: Any) -> None:
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
     checks.check_model_path(config.model.path)
     bandwidth = parse_budget(options.bandwidth.removesuffix("/s"))
     memory = parse_budget(options.device_memory) if options.device_memory else None
-    from shardwise.forecast.summary import as_text, forecast
+    from shardwise.cli.forecast.summary import as_text, forecast
 
     found = forecast(config, has_data="data.train" in values, bandwidth=bandwidth, device_memory=memory)
     print(json.dumps(found) if options.json else as_text(found))

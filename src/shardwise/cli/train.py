@@ -1,9 +1,11 @@
 import argparse
 from typing import Any
 
-from shardwise.run import api, notices, parsing, schema
-from shardwise.run.config import Config
-from shardwise.text import printable
+from shardwise.base.text import printable
+from shardwise.config import parsing, schema
+from shardwise.config.sections import Config
+from shardwise.journal import notices
+from shardwise.run import api
 
 
 def add_to(commands: Any) -> None:

@@ -4,12 +4,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from shardwise.cli.from_verl.arguments import OURS, Arguments
+from shardwise.cli.from_verl.translate import translate
 from shardwise.cli.train import run_config
+from shardwise.config import checks, parsing, paths, schema
 from shardwise.errors import InputError
-from shardwise.run import checks, parsing, paths, schema
-from shardwise.run.checkpoints import on_disk
-from shardwise.verl.arguments import OURS, Arguments
-from shardwise.verl.translate import translate
+from shardwise.journal.checkpoints import on_disk
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from shardwise.run.checkpoints import CHECKPOINTS
+    from shardwise.journal.checkpoints import CHECKPOINTS
 
     given = Arguments(options.settings)
     values = paths.resolve(parsing.read_mapping(translate(given)), Path())

@@ -1,1 +1,1 @@
-"""Engines that sample from their own copy of the weights."""
+"""Only forwards: an installation made before an upgrade still names these modules as its entry points for vLLM."""

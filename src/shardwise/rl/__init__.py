@@ -1,1 +1,1 @@
-"""Advantages, losses and KL estimators: pure functions on tensors."""
+"""The parts of training, from what was sampled to the workers that sample and learn."""

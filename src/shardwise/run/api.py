@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from shardwise import plugins
+from shardwise.base import plugins
+from shardwise.config import checks, parsing
+from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, ShardwiseError
-from shardwise.run import checks, notices, parsing
-from shardwise.run.config import Config
-from shardwise.run.preemption import Preemption
+from shardwise.journal import notices
+from shardwise.rl.workers.preemption import Preemption
 
 
 def train(
@@ -28,8 +29,8 @@ def train(
             process.
     """
     with _as_our_errors("shardwise.train"):
-        from shardwise.rewards.reward import name_of
-        from shardwise.rewards.worker import passed_from_python
+        from shardwise.rl.rewards.reward import name_of
+        from shardwise.rl.rewards.worker import passed_from_python
 
     if isinstance(config, Mapping) and plugins.are_functions(config.get("reward")):
         config, reward = {key: value for key, value in config.items() if key != "reward"}, reward or config["reward"]

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardwise import device
+from shardwise.config.sections import Config
 from shardwise.errors import InputError
-from shardwise.generator.settings import BUILTIN_BATCH_ON_AN_ACCELERATOR
-from shardwise.run.config import Config
+from shardwise.rl.generator.settings import BUILTIN_BATCH_ON_AN_ACCELERATOR
+from shardwise.rl.trainer.messages import DeviceFacts
+from shardwise.rl.workers.placement import Placement, Seat
 from shardwise.run.footprint.layouts import Layouts
 from shardwise.run.footprint.memory import Arrangement, forecast_memory, peak_bytes, samples_a_replica, staged_bytes
-from shardwise.run.launch.placement import Placement, Seat
-from shardwise.trainer.messages import DeviceFacts
+from shardwise.weights import device
 
 _SLACK = 1.15  # activations are an estimate, and an allocator fragments
 _RUNTIME_BYTES = 2 << 30  # of each process: its context, kernels, graphs and workspaces

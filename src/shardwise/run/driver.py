@@ -8,28 +8,28 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from shardwise import plugins
-from shardwise.checkpoint import original
-from shardwise.checkpoint.original import Original
+from shardwise.base import plugins
+from shardwise.base.sizes import parse_budget
+from shardwise.config.sections import Config
 from shardwise.errors import RunError
-from shardwise.model.contents import copy_assets
-from shardwise.rl.advantages import ESTIMATORS, Estimator
-from shardwise.rl.settings import LOSSES
+from shardwise.journal.checkpoints import CHECKPOINTS, Checkpoints
+from shardwise.journal.folder import KEPT_ORIGINAL, METRICS, MODEL, RunFolder, naming_failures, refuse_foreign
+from shardwise.journal.journal import Journal
+from shardwise.rl.algorithms.advantages import ESTIMATORS, Estimator
+from shardwise.rl.algorithms.settings import LOSSES
+from shardwise.rl.rewards.scorer import Scorer
+from shardwise.rl.workers.preemption import PreemptedError, Preemption
+from shardwise.rl.workers.workers import WorkerLostError, Workers
 from shardwise.run import loop, origin
-from shardwise.run.checkpoints import CHECKPOINTS, Checkpoints
-from shardwise.run.config import Config
-from shardwise.run.folder import KEPT_ORIGINAL, METRICS, MODEL, RunFolder, naming_failures, refuse_foreign
 from shardwise.run.inputs import Inputs
-from shardwise.run.journal import Journal
-from shardwise.run.launch.backends import open_backend
-from shardwise.run.launch.workers import WorkerLostError, Workers
+from shardwise.run.launching import open_backend
 from shardwise.run.origin import Provenance
 from shardwise.run.phases import Run
-from shardwise.run.preemption import PreemptedError, Preemption
 from shardwise.run.preflight import examine_model
-from shardwise.run.roles.scorer import Scorer
 from shardwise.run.team import Team
-from shardwise.sizes import parse_budget
+from shardwise.weights.checkpoint import original
+from shardwise.weights.checkpoint.assets import copy_assets
+from shardwise.weights.checkpoint.original import Original
 
 _RENDERED_AT_ONCE = 256
 

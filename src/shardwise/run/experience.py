@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.data.examples import Example
-from shardwise.data.rollout import Request, Rollout, Sample
 from shardwise.errors import RunError, listed
-from shardwise.rewards.messages import Score
-from shardwise.rl.advantages import Estimator
+from shardwise.rl.algorithms.advantages import Estimator
+from shardwise.rl.data.examples import Example
+from shardwise.rl.records.rollout import Request, Rollout, Sample
+from shardwise.rl.rewards.messages import Score
 
 
 class Group(NamedTuple):

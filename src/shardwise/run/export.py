@@ -8,17 +8,17 @@ from typing import Any
 import msgspec
 import torch
 
-from shardwise.checkpoint import original, safetensors
-from shardwise.checkpoint.export import DEFAULT_FILE_BYTES, ExportedWeights, Saved, new_folder, weights_of
-from shardwise.checkpoint.original import Original
 from shardwise.errors import InputError, listed
-from shardwise.model import files, hub, rewriting
-from shardwise.model.build import on_meta
-from shardwise.model.contents import copy_assets
+from shardwise.journal.checkpoints import CHECKPOINTS, PROVENANCE
+from shardwise.journal.folder import KEPT_ORIGINAL, MODEL
+from shardwise.rl.model import files, rewriting
+from shardwise.rl.model.build import on_meta
 from shardwise.run import fingerprints, origin
-from shardwise.run.checkpoints import CHECKPOINTS, PROVENANCE
-from shardwise.run.folder import KEPT_ORIGINAL, MODEL
 from shardwise.run.origin import Provenance
+from shardwise.weights.checkpoint import hub, original, safetensors
+from shardwise.weights.checkpoint.assets import copy_assets
+from shardwise.weights.checkpoint.export import DEFAULT_FILE_BYTES, ExportedWeights, Saved, new_folder, weights_of
+from shardwise.weights.checkpoint.original import Original
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from shardwise.checkpoint.safetensors import weight_files
+from shardwise.config.sections import Config
 from shardwise.errors import RunError
-from shardwise.model.contents import EXTRA_TEMPLATES, companions
-from shardwise.run.config import Config
+from shardwise.weights.checkpoint.assets import EXTRA_TEMPLATES, companions
+from shardwise.weights.checkpoint.safetensors import weight_files
 
 if TYPE_CHECKING:  # the command line imports this module, and must stay quick
     from shardwise.run.inputs import Inputs

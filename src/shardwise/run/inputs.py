@@ -6,16 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardwise.data.examples import Example, read_examples
-from shardwise.data.lengths import Limit, fit
-from shardwise.data.prompts import Processor, Prompt, Renderer
-from shardwise.data.rollout import Rollout, Sampling
+from shardwise.config.sections import Config
 from shardwise.errors import InputError
-from shardwise.model import files
-from shardwise.rewards import verl
-from shardwise.rewards.builtin import BUILT_IN, check_answer
+from shardwise.rl.data.examples import Example, read_examples
+from shardwise.rl.data.lengths import Limit, fit
+from shardwise.rl.data.prompts import Processor, Prompt, Renderer
+from shardwise.rl.model import files
+from shardwise.rl.records.rollout import Rollout, Sampling
+from shardwise.rl.rewards import verl
+from shardwise.rl.rewards.builtin import BUILT_IN, check_answer
 from shardwise.run import origin
-from shardwise.run.config import Config
 
 _NO_LIMIT = 1 << 40
 
@@ -109,7 +109,7 @@ def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
 def _check_takes_images(config: Config, folder: Path, where: str) -> None:
     import torch
 
-    from shardwise.model import build, packed
+    from shardwise.rl.model import build, packed
 
     obstacle = packed.obstacle(build.on_meta(folder, torch.float32)) if config.model.packing else "model.packing is off"
     if obstacle:
@@ -119,7 +119,7 @@ def _check_takes_images(config: Config, folder: Path, where: str) -> None:
 def _renderer(config: Config, folder: Path, facts: files.ModelFacts) -> Renderer:
     if not facts.vision:
         return Renderer(facts.tokenizer, config.data)
-    from shardwise.model.vision import Vision
+    from shardwise.rl.model.vision import Vision
 
     vision = Vision(folder, config.model.image_options)
     template = vision.processor.chat_template

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from shardwise.base.text import read_text
+from shardwise.config import schema
+from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, listed
-from shardwise.model import files
-from shardwise.run import fingerprints, schema
-from shardwise.run.checkpoints import CHECKPOINTS, on_disk
-from shardwise.run.config import Config
-from shardwise.text import read_text
+from shardwise.journal.checkpoints import CHECKPOINTS, on_disk
+from shardwise.rl.model import files
+from shardwise.run import fingerprints
 
 if TYPE_CHECKING:  # which imports this module
     from shardwise.run.inputs import Inputs

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from shardwise.data.rollout import Sample
+from shardwise.config.sections import Config
 from shardwise.errors import CheckpointError, RunError
-from shardwise.rl.advantages import Estimator
+from shardwise.journal.checkpoints import PROVENANCE, Checkpoints, on_disk
+from shardwise.journal.journal import Journal
+from shardwise.rl.algorithms.advantages import Estimator
+from shardwise.rl.records.rollout import Sample
+from shardwise.rl.workers.preemption import Preemption
 from shardwise.run import experience
-from shardwise.run.checkpoints import PROVENANCE, Checkpoints, on_disk
-from shardwise.run.config import Config
 from shardwise.run.inputs import Inputs
-from shardwise.run.journal import Journal
 from shardwise.run.origin import Provenance
-from shardwise.run.preemption import Preemption
 from shardwise.run.sampler import Progress, StepBatch
 from shardwise.run.team import Team
 

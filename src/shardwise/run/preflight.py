@@ -4,14 +4,14 @@ from pathlib import Path
 
 import torch
 
-from shardwise.checkpoint import safetensors
-from shardwise.checkpoint.original import Original
-from shardwise.model import audit
-from shardwise.model.build import on_meta
-from shardwise.model.lora import Adapters
+from shardwise.rl.model import audit
+from shardwise.rl.model.build import on_meta
+from shardwise.rl.model.lora import Adapters
+from shardwise.rl.trainer.fsdp import splitting
 from shardwise.run.inputs import Inputs
 from shardwise.run.origin import is_resuming
-from shardwise.trainer import splitting
+from shardwise.weights.checkpoint import safetensors
+from shardwise.weights.checkpoint.original import Original
 
 
 def examine_model(inputs: Inputs) -> Original | None:

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from shardwise.config.sections import Config
 from shardwise.errors import RunError
-from shardwise.generator.settings import Pulled
-from shardwise.run.config import Config
-from shardwise.run.launch.workers import Worker, WorkerLostError
-from shardwise.run.roles.generator import Generator
-from shardwise.run.roles.trainer import Trainer
+from shardwise.rl.generator.replicas import Generator
+from shardwise.rl.generator.settings import Pulled
+from shardwise.rl.trainer.ranks import Trainer
+from shardwise.rl.workers.workers import Worker, WorkerLostError
 
 Timed = Callable[[str], AbstractContextManager[None]]
 Result = TypeVar("Result")

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from shardwise import threads
-from shardwise.data.examples import Example
-from shardwise.data.order import take
-from shardwise.data.rollout import Request, Sampling, sample_seed
+from shardwise.base import threads
+from shardwise.config.sections import Config
 from shardwise.errors import RunError
-from shardwise.rewards.messages import Moment, Score
-from shardwise.rl.weighting import overlong_shaping
-from shardwise.run.config import Config
+from shardwise.rl.algorithms.weighting import overlong_shaping
+from shardwise.rl.data.examples import Example
+from shardwise.rl.data.order import take
+from shardwise.rl.generator.replicas import Generator
+from shardwise.rl.records.rollout import Request, Sampling, sample_seed
+from shardwise.rl.rewards.messages import Moment, Score
+from shardwise.rl.rewards.scorer import RewardFailedError, Scorer
+from shardwise.rl.workers.workers import Workers
 from shardwise.run.experience import Group, held_back_part
 from shardwise.run.inputs import Inputs
-from shardwise.run.launch.workers import Workers
 from shardwise.run.refit import Refit
-from shardwise.run.roles.generator import Generator
-from shardwise.run.roles.scorer import RewardFailedError, Scorer
 
 _LEAST_GROUPS_FOR_A_RATE = 100
 

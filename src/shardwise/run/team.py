@@ -3,17 +3,17 @@
 import logging
 from contextlib import nullcontext
 
-from shardwise.generator.vllm.checks import check_on_accelerator
+from shardwise.config.sections import Config
+from shardwise.rl.generator.replicas import Generator
+from shardwise.rl.rewards.scorer import Scorer
+from shardwise.rl.trainer.ranks import Trainer
+from shardwise.rl.workers.workers import Workers
 from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
-from shardwise.run.config import Config
 from shardwise.run.inputs import Inputs
-from shardwise.run.launch.backends import Site
-from shardwise.run.launch.workers import Workers
+from shardwise.run.launching import Site
 from shardwise.run.refit import ColocatedRefit, Refit, Timed
-from shardwise.run.roles.generator import Generator
-from shardwise.run.roles.scorer import Scorer
-from shardwise.run.roles.trainer import Trainer
 from shardwise.run.sampler import Sampler
+from shardwise.serving.checks import check_on_accelerator
 
 log = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from shardwise import device
-from shardwise.adapters import experts
-from shardwise.adapters.module import stored_tensors
+from shardwise.config.sections import Config
 from shardwise.errors import InputError
-from shardwise.layout import Box, Holding, Piece
-from shardwise.model.build import on_meta
-from shardwise.model.files import read_config
-from shardwise.model.lora import Adapters
-from shardwise.run.config import Config
-from shardwise.trainer import splitting
+from shardwise.rl.model.build import on_meta
+from shardwise.rl.model.files import read_config
+from shardwise.rl.model.lora import Adapters
+from shardwise.rl.trainer.fsdp import splitting
+from shardwise.weights import device
+from shardwise.weights.adapters import experts
+from shardwise.weights.adapters.module import stored_tensors
+from shardwise.weights.layout import Box, Holding, Piece
 
 # vLLM cannot be asked without a device, so these are its usual rules.
 _BY_ROWS = {"q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "qkv_proj", "qkv", "fc1"}

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from shardwise.model.build import blocks, cache_bytes_a_token
-from shardwise.run.config import Config
+from shardwise.base.sizes import parse_budget
+from shardwise.config.sections import Config
+from shardwise.rl.model.build import blocks, cache_bytes_a_token
+from shardwise.rl.trainer.fsdp.forward import LOGITS_AT_ONCE
+from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 from shardwise.run.footprint.layouts import Layouts
-from shardwise.sizes import parse_budget
-from shardwise.sync.messages import SLOTS
-from shardwise.sync.staging import Slots
-from shardwise.trainer.forward import LOGITS_AT_ONCE
-from shardwise.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
+from shardwise.weights.sync.messages import SLOTS
+from shardwise.weights.sync.staging import Slots
 
 PHASES = ("generate", "train", "sync")
 _FP32 = 4

@@ -1,0 +1,131 @@
+"""The faults of a config that no single value shows. All of it runs before any heavy import."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from shardwise.base import extras
+from shardwise.config.sections import Config
+from shardwise.errors import InputError
+from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES
+from shardwise.rl.data.settings import DATASET_PREFIX
+from shardwise.rl.rewards import verl
+from shardwise.rl.rewards.builtin import BUILT_IN
+from shardwise.serving import checks as vllm_checks
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+log = logging.getLogger(__name__)
+
+
+def check_settings(config: Config) -> None:
+    """What needs no file and no package."""
+    trainer, generator, algorithm, rollout = config.trainer, config.generator, config.algorithm, config.rollout
+    faults = {
+        "algorithm.mini_batches cannot be more than rollout.prompts: a group is never divided": algorithm.mini_batches
+        > rollout.prompts,
+        "algorithm.overlong_buffer cannot be more than rollout.max_new_tokens": algorithm.overlong_buffer
+        > rollout.max_new_tokens,
+        "algorithm.filter_by needs a rollout.n above 1, as a group of one never varies": algorithm.filter_by
+        and rollout.n == 1,
+        "val.every is set, but data.val is not": config.val.every and not config.data.val,
+        "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
+        % (trainer.tp * trainer.replicas),
+        "lora.rank cannot be combined with trainer.tp": config.lora.rank and trainer.tp > 1,
+        "generator.tp and generator.engine_args need generator.engine=vllm": generator.engine != "vllm"
+        and (generator.tp > 1 or generator.engine_args),
+        "sync.mode=direct moves host weights into shared memory, undoing trainer.offload.params": config.sync.mode
+        == "direct"
+        and trainer.offload.params != "none",
+        "rollout.ahead needs sync.mode=staged, as the generator pulls while the weights change": rollout.ahead
+        and config.sync.mode == "direct",
+        "rollout.ahead cannot be combined with launch.colocate, where the two sides take turns": rollout.ahead
+        and config.launch.colocate,
+        "launch.accelerators, launch.address and launch.nodes need launch.backend=ray": config.launch.backend != "ray"
+        and (config.launch.address or config.launch.nodes or config.launch.accelerators is not None),
+    }
+    if fault := next((message for message, found in faults.items() if found), None):
+        raise InputError(fault)
+    if generator.engine == "vllm":
+        vllm_checks.check_settings(generator.engine_args, rollout.temperature, config.val.temperature)
+    _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
+    _check_function("algorithm.loss", algorithm.loss, LOSSES)
+    if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo"):
+        log.warning("with rollout.n=1 every advantage is 0, so rewards cannot teach the model anything")
+
+
+def check_model_path(path: str) -> None:
+    if not os.path.isdir(path) and not _HUB_NAME.fullmatch(path):
+        raise InputError(f"model.path: there is no folder {path}")
+
+
+def check_run_dir(path: str) -> None:
+    """That it can be made and written, without doing either."""
+    nearest = os.path.abspath(path)
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.path.isdir(nearest):
+        raise InputError(f"run.dir: cannot write to {path}: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"run.dir: cannot write to {path}: {nearest} may not be written")
+
+
+def check_surroundings(config: Config, passed_reward: str | None = None) -> None:
+    """That the files are there, and the extras installed."""
+    if config.reward != passed_reward:
+        if config.reward.startswith("<"):
+            raise InputError(
+                f"reward: {config.reward} was passed from Python; pass it again, or name a file.py:function"
+            )
+        _check_function("reward", config.reward, [*BUILT_IN, verl.NAME])
+    functions = {
+        "reward": config.reward,
+        "algorithm.advantage": config.algorithm.advantage,
+        "algorithm.loss": config.algorithm.loss,
+    }
+    files = {key: value.rpartition(":")[0] for key, value in functions.items()}
+    files["data.template"] = "" if config.data.template in ("model", "raw") else config.data.template
+    files["generator.python"] = config.generator.python or "" if config.launch.backend == "local" else ""
+    for key, file in files.items():
+        if file and not os.path.isfile(file):
+            raise InputError(f"{key}: there is no file {file}")
+    for key, sources in (("data.train", config.data.train), ("data.val", config.data.val)):
+        for source in sources:
+            if not source.startswith(DATASET_PREFIX) and not os.path.exists(source):
+                hint = (
+                    f"; for a Hugging Face dataset, write hf:{source}:train"
+                    if re.fullmatch(r"[\w-]+/[\w-]+", source)
+                    else ""
+                )
+                raise InputError(f"{key}: there is no file {source}{hint}")
+            if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
+                raise InputError(f"{key}: {source} is a pipe or a device; a run reads its prompts from a file")
+    check_model_path(config.model.path)
+    if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
+        raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
+    if config.scoring.kwargs and config.reward in BUILT_IN:
+        raise InputError(f"scoring.kwargs: the reward {config.reward} takes no arguments")
+    for tracker in config.run.trackers:
+        extras.require(tracker, tracker, "run.trackers")
+    if config.reward == "math_verify":
+        extras.require("math_verify", "math", "reward=math_verify")
+    if config.lora.rank:
+        extras.require("peft", "lora", "lora.rank")
+    if config.launch.backend == "ray":
+        extras.require("ray", "ray", "launch.backend=ray")
+    elif config.generator.engine == "vllm" and not config.generator.python:
+        extras.require("vllm", "vllm", "generator.engine=vllm, with no generator.python,")
+        # A build under another name is checked when it starts.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            vllm_checks.check_version(importlib.metadata.version("vllm"))
+
+
+def _check_function(key: str, value: str, built_in: Collection[str]) -> None:
+    if ":" not in value and value not in built_in:
+        nearest = get_close_matches(value.lower(), built_in, 1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"the built-in ones are {', '.join(built_in)}"
+        raise InputError(f"{key}: {value!r} is neither built in nor of the form file.py:function; {hint}")

@@ -1,0 +1,126 @@
+"""A run's metrics, on their way to the run folder, the terminal, the trackers and the report."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from shardwise.base.memory import Peak
+from shardwise.config.sections import Config
+from shardwise.errors import RunError
+from shardwise.journal.folder import HIGHLIGHTS, METRICS, VALIDATION, Line, RunFolder
+from shardwise.journal.progress import Display
+from shardwise.journal.report import highlights, write_report
+from shardwise.journal.trackers import Trackers
+
+_REPORT_SECONDS = 5.0
+_REPORT_SHARE = 0.02  # of the run's time, at most
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, config: Config, steps: int) -> None:
+        self.folder, self._display, self._trackers = folder, Display(steps), Trackers(folder, config)
+        self.take_peak: Callable[[], Peak] = Peak
+        self.validated: dict[int, float] = {}  # mean reward, by step
+        self.lines_written = 0
+        self._line: Line = {}
+        self._peaks: list[Peak] = []  # of the phases under way, the outermost first
+        self._next_report = 0.0
+
+    @property
+    def best_step(self) -> int | None:
+        """The earliest trained step with the highest validation reward."""
+        return max(filter(None, self.validated), key=self.validated.__getitem__, default=None)
+
+    @contextmanager
+    def open(self) -> Iterator[Self]:
+        with self._display.live():
+            try:
+                yield self
+            except BaseException as ending:
+                with suppress(RunError):
+                    self._trackers.close(ending)
+                raise
+            else:
+                self._trackers.close()
+            finally:
+                with suppress(RunError, OSError):  # the run's own error matters more
+                    write_report(self.folder)
+
+    def begin_after(self, step: int) -> None:
+        self.folder.rewind(step)
+        self.validated = {line["step"]: line["val/reward/mean"] for line in self.folder.lines(VALIDATION)}
+        self._line = {}
+        self._display.begin_after(step)
+        self._trackers.begin_after(step)
+
+    @contextmanager
+    def line(self, step: int, keep: Callable[[], bool]) -> Iterator[None]:
+        """A save comes between two lines, so its figures go into the later one."""
+        self._line = {
+            "step": step,
+            **{key: value for key, value in self._line.items() if key.split("/")[1:2] == ["save"]},
+        }
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            if keep():
+                line, self._line = {**self._line, "time/step": time.perf_counter() - started}, {}
+                self.folder.append(METRICS, line)
+                self.lines_written += 1
+                self._display.step(line)
+                self._trackers.log(line)
+        if (started := time.monotonic()) > self._next_report:
+            write_report(self.folder)
+            self._next_report = started + max(_REPORT_SECONDS, (time.monotonic() - started) / _REPORT_SHARE)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Every phase's `time/` and `memory/` keys come from here. One may lie inside another, or come twice."""
+        if not self._peaks:
+            self._display.phase(phase)
+        self._note_peak()
+        self._peaks.append(Peak())
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._note_peak()
+            peak = self._peaks.pop()
+        seconds = time.perf_counter() - started + self._line.get(f"time/{phase}", 0.0)
+        self.add({f"time/{phase}": seconds, f"memory/{phase}/host": peak.host, f"memory/{phase}/device": peak.device})
+
+    def divide(self, phase: str, other: str, seconds: float) -> None:
+        """So much of `phase` was really spent on `other`."""
+        seconds = min(seconds, self._line[f"time/{phase}"])
+        self.add({f"time/{phase}": self._line[f"time/{phase}"] - seconds, f"time/{other}": seconds})
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        self._line.update(values)
+
+    def add_samples(self, step: int, samples: list[Line]) -> None:
+        self.folder.write_lines(f"samples/step-{step}.jsonl", samples)
+        self.folder.append(HIGHLIGHTS, {"step": step, **highlights(samples)})
+
+    def add_validation(self, step: int, figures: Mapping[str, float]) -> None:
+        values = {f"val/{name}": value for name, value in figures.items()}
+        self.folder.append(VALIDATION, {"step": step, **values})
+        if "step" in self._line:
+            self.add(values)
+        else:
+            self._trackers.log({"step": step, **values})
+        self.validated[step] = figures["reward/mean"]
+        passes = {
+            name.rpartition("@")[0]: f", {name} {value:.3f}" for name, value in figures.items() if "/pass@" in name
+        }
+        log.info(
+            "validation after step %d: reward %.3f%s", step, figures["reward/mean"], "".join([*passes.values()][:4])
+        )
+
+    def _note_peak(self) -> None:
+        peak = self.take_peak()
+        self._peaks = [each.higher(peak) for each in self._peaks]

@@ -1,0 +1,5 @@
+"""`report.html`: one page with no scripts and no links, built from the run folder alone."""
+
+from shardwise.journal.report.page import highlights, write_report
+
+__all__ = ["highlights", "write_report"]

@@ -1,0 +1,1 @@
+"""Engines that sample from their own copy of the weights."""

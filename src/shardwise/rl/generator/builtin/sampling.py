@@ -1,0 +1,72 @@
+"""Draw a token for each row from that row's own random stream, on the device and without reading from it."""
+
+from collections.abc import Sequence
+from math import isqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shardwise.rl.algorithms.distribution import log_distribution
+from shardwise.rl.generator.builtin import noise
+from shardwise.rl.records.rollout import Request, Sampling
+
+_FIXED_POINT = 2.0**52
+
+
+class Start(NamedTuple):
+    """A sample that is to get a row."""
+
+    request: Request  # its prompt ends with the tokens drawn so far, if there are any
+    seed: int
+    drawn: int = 0
+
+
+def streams_for(starts: Sequence[Start], logits: Tensor, sampling: Sampling) -> Tensor:
+    """The random streams of these samples, on the host."""
+    numbers_a_token = 2 * _side(min(sampling.vocabulary, logits.shape[1]))
+    return noise.streams([start.seed for start in starts], [start.drawn * numbers_a_token for start in starts])
+
+
+def choose(logits: Tensor, streams: Tensor, sampling: Sampling) -> Tensor:
+    """[2, rows] in fp32, which holds any id exactly: each row's next token, and its log-probability."""
+    logprobs = log_distribution(logits, sampling.temperature, sampling.vocabulary, sampling.banned)
+    if sampling.temperature:
+        logprobs = likeliest_only(logprobs, sampling.top_k, sampling.top_p)
+        tokens = draw(logprobs, streams)
+    else:
+        tokens = logprobs.argmax(1)
+    return torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]])
+
+
+def draw(logprobs: Tensor, streams: Tensor) -> Tensor:
+    """Gumbel-max, first over blocks of the vocabulary and then within the block.
+
+    Inverting the cumulative sum would need fewer random numbers, but then the rounding that another
+    batch size brings would often change a rare token. Two levels need 2 sqrt(V) numbers and not V.
+    """
+    rows, vocabulary = logprobs.shape
+    side = _side(vocabulary)
+    blocks = pad(logprobs, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
+    of_blocks, within = noise.gumbel(streams, 2 * side).split(side, 1)
+    block = torch.argmax(blocks.logsumexp(2) + of_blocks, 1)
+    members = blocks.gather(1, block[:, None, None].expand(rows, 1, side))[:, 0]
+    return block * side + torch.argmax(members + within, 1)
+
+
+def likeliest_only(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    if top_k:
+        least = logprobs.topk(min(top_k, logprobs.shape[1])).values[:, -1:]
+        logprobs = logprobs.masked_fill(logprobs < least, -torch.inf).log_softmax(1)
+    if top_p < 1:
+        ordered = logprobs.sort(descending=True).values
+        # In whole numbers: under deterministic algorithms, CUDA refuses a running sum of floats.
+        mass = (ordered.exp() * _FIXED_POINT).long().cumsum(1).float()
+        last = (mass < top_p * _FIXED_POINT).sum(1, keepdim=True).clamp(max=logprobs.shape[1] - 1)
+        logprobs = logprobs.masked_fill(logprobs < ordered.gather(1, last), -torch.inf).log_softmax(1)
+    return logprobs
+
+
+def _side(vocabulary: int) -> int:
+    return isqrt(vocabulary - 1) + 1

@@ -1,0 +1,47 @@
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from shardwise.base.settings import Count, Section, Text, doc
+from shardwise.rl.model.settings import LoraSettings, ModelSettings
+
+
+class GeneratorSettings(Section, frozen=True):
+    engine: Annotated[Literal["builtin", "vllm"], doc("the engine that samples")] = "builtin"
+    replicas: Annotated[Count, doc("copies of the engine")] = 1
+    tp: Annotated[Count, doc("tensor-parallel ranks of a replica; vLLM only")] = 1
+    batch: Annotated[
+        Count | None,
+        doc("most sequences that a replica decodes at once; by default 64 on a CPU, else what its memory holds"),
+    ] = None
+    engine_args: Annotated[dict[str, Any], doc("arguments for `vllm.LLM`, which it gets as they are")] = {}  # noqa: RUF012
+    python: Annotated[Text | None, doc("the interpreter that has the engine, where it is not the trainer's")] = None
+
+
+BUILTIN_BATCH = 64
+BUILTIN_BATCH_ON_AN_ACCELERATOR = 1024  # at most; more would be little faster
+
+
+class GeneratorSetup(msgspec.Struct, frozen=True):
+    model: ModelSettings  # its path is a folder
+    generator: GeneratorSettings
+    lora: LoraSettings
+    name: str
+    devices: list[int]
+    budget: int
+    longest: int  # no prompt and response together have more tokens
+    sleeps: bool = False
+    from_files: bool = False  # load the weights as the engine itself would, and hold them as version 0
+    transport: str = "auto"
+    deterministic: bool = False
+    memory: int | None = None  # the most that it may hold on its device in all; None for whatever is free
+
+
+class Pulled(msgspec.Struct, frozen=True):
+    bytes: int  # summed over the replica's ranks
+    rise: int  # of memory during the pull, on the rank where it rose most
+
+    @staticmethod
+    def together(parts: Sequence["Pulled"]) -> "Pulled":
+        return Pulled(sum(each.bytes for each in parts), max((each.rise for each in parts), default=0))

@@ -1,0 +1,242 @@
+"""vLLM as the generator of a run."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from shardwise.base import extras
+from shardwise.base.memory import MemoryUse, shared_files_unlinked
+from shardwise.errors import InputError, RunError, ShardwiseError
+from shardwise.rl.data import images
+from shardwise.rl.generator.engine import Finished
+from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
+from shardwise.rl.model.build import cache_bytes_a_token, on_meta
+from shardwise.rl.model.files import read_config
+from shardwise.rl.model.lora import Adapters
+from shardwise.rl.records.rollout import Request, Sampling, StopReason
+from shardwise.serving import NAME, checks, environment
+from shardwise.serving.settings import DRIVEN, results_of
+from shardwise.weights import device
+from shardwise.weights.adapters.module import materialise
+from shardwise.weights.sync.connection import Connection
+from shardwise.weights.sync.subscriber import Subscriber
+
+_CPU_CACHE_BYTES = range(256 << 20, 8 << 30)
+_SHARE_WHEN_SLEEPING, _SHARE_WHEN_ALONE = 0.7, 0.92  # of the device's memory; the second is vLLM's own default
+_OUT_OF_MEMORY = re.compile(r"Free memory on device|No available memory|available KV cache memory|Available memory on")
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+log = logging.getLogger(__name__)
+
+
+class VllmEngine:
+    def __init__(self, setup: GeneratorSetup) -> None:
+        device.put_first(setup.devices)
+        invariant = setup.deterministic and device.kind() != "cpu"
+        self._cache_claim = environment.set_variables(setup.name, batch_invariant=invariant)
+        self._vllm = extras.load(
+            "vllm", "vllm", "generator.engine=vllm, unless generator.python names one that has it,"
+        )
+        for notice in checks.check_version(self._vllm.__version__):
+            log.warning("%s", notice)
+        self._setup, arguments = setup, _arguments(setup)
+        try:
+            with shared_files_unlinked():
+                self._llm = self._vllm.LLM(**arguments)
+        except ShardwiseError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise _explain_refusal(error, setup) from None
+        self._asleep: set[str] = set()
+        self._restricted: object = None
+        self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
+        if arguments["load_format"] == NAME:
+            for notice in self._on_ranks("prepare", setup.name, setup.budget, setup.transport)[0]:
+                log.warning("%s", notice)
+
+    def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        if self._lora:
+            pulled = [self._lora.pull(address, version, timeout)]
+        else:
+            pulled = msgspec.convert(self._on_ranks("pull", address, version, timeout), list[Pulled])
+        if not self._llm.reset_prefix_cache():
+            raise RunError("vLLM could not reset its prefix cache")
+        self._llm.llm_engine.reset_encoder_cache()
+        return Pulled.together(pulled)
+
+    def disconnect(self) -> None:
+        if self._lora:
+            self._lora.connection.close()
+        self._on_ranks("disconnect")
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Iterator[Finished]:
+        """Each sample is a request with its own seed. The prefix cache reads their prompt once."""
+        if self._restricted != (restriction := (sampling.vocabulary, list(sampling.banned))):
+            self._on_ranks("restrict", *restriction)
+            self._restricted = restriction
+        engine, adapter = self._llm.llm_engine, self._lora.request if self._lora else None
+        for at, request in enumerate(requests):
+            (prompt,) = self._llm.renderer.render_cmpl([self._prompt(request)])
+            for place, seed in enumerate(request.seeds):
+                engine.add_request(f"{at}/{place}", prompt, self._parameters(sampling, seed), lora_request=adapter)
+        ends: list[dict[int, Any]] = [{} for _ in requests]
+        while engine.has_unfinished_requests():
+            for output in filter(lambda output: output.finished, engine.step()):
+                at, place = map(int, output.request_id.split("/"))
+                if tuple(output.prompt_token_ids) != requests[at].prompt:
+                    raise RunError("vLLM gave a prompt's images other tokens than transformers did")
+                ends[at][place] = _end_of(output.outputs[0], sampling)
+                if len(ends[at]) == len(requests[at].seeds):
+                    yield at, requests[at].rollouts((end for _, end in sorted(ends[at].items())), sampling, version)
+
+    def sleep(self) -> None:
+        """With LoRA the base weights wait on the host, as no pull would bring them back."""
+        if self._asleep != {"weights", "kv_cache"}:
+            if self._asleep:
+                self._wake("kv_cache")  # vLLM sleeps only from being wholly awake
+            self._on_ranks("suspend", not self._lora)
+            self._llm.sleep(level=1 if self._lora else 2)
+            self._asleep = {"weights", "kv_cache"}
+
+    def wake_weights(self) -> None:
+        self._wake("weights")
+
+    def wake_cache(self) -> None:
+        self._wake("kv_cache")
+
+    def memory_holders(self) -> list[MemoryUse]:
+        return [MemoryUse("weights", device.kind(), max(self._on_ranks("weight_bytes")), "generator.tp")]
+
+    def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            self._llm.wake_up([part])
+            self._asleep.remove(part)
+
+    def _on_ranks(self, method: str, *arguments: object) -> list[Any]:
+        return results_of(self._llm.collective_rpc(NAME, args=(method, list(arguments))))
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        if not request.images:
+            return {"prompt_token_ids": list(request.prompt)}
+        tokenizer = self._llm.get_tokenizer()
+        tokens = tokenizer.encode(request.text, add_special_tokens=False)
+        if request.prompt[0] == tokenizer.bos_token_id != tokens[0]:  # the processor added it, as LLaVA's does
+            tokens.insert(0, request.prompt[0])
+        return {
+            "prompt_token_ids": tokens,
+            "multi_modal_data": {"image": list(map(images.decode, request.images))},
+            "mm_processor_kwargs": self._setup.model.image_options,
+        }
+
+    def _parameters(self, sampling: Sampling, seed: int) -> Any:
+        return self._vllm.SamplingParams(
+            temperature=sampling.temperature,
+            top_p=max(sampling.top_p, 1e-9),
+            top_k=sampling.top_k or 0,
+            seed=seed >> 1,
+            max_tokens=sampling.max_new_tokens,
+            stop=list(sampling.stop),
+            stop_token_ids=list(sampling.eos_ids),
+            ignore_eos=True,  # ours are the only ones
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            logprobs=0,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+
+
+class _Lora:
+    """Adapters are small, so this process pulls them whole, and hands them to vLLM as it takes any other."""
+
+    def __init__(self, setup: GeneratorSetup, llm: Any, dtype: torch.dtype) -> None:
+        self._engine = llm.llm_engine
+        self._adapters = Adapters(on_meta(setup.model.path, dtype), setup.lora, dtype)
+        materialise(self._adapters, device.HOST)
+        self.connection = Connection(
+            partial(Subscriber, self._adapters, budget=setup.budget, transport=setup.transport, name=setup.name)
+        )
+        self.request: Any = None
+
+    def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        from vllm.lora.request import LoRARequest
+
+        pulled, before = self.connection.pull(address, version, timeout), self.request
+        if before:
+            self._engine.remove_lora(before.lora_int_id)
+        with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+            self._adapters.write(Path(folder))
+            number = before.lora_int_id + 1 if before else 1
+            self.request = LoRARequest(f"adapter {number}", number, folder)
+            self._engine.add_lora(self.request)
+        return pulled
+
+
+def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
+    on, settings = device.current(), setup.generator
+    dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.from_files or setup.lora.rank
+    chosen: dict[str, Any] = {"max_model_len": setup.longest, "enable_prefix_caching": True, "use_tqdm_on_load": False}
+    if on != device.HOST:
+        checks.check_on_accelerator(device.dtype_name(dtype), setup.lora.rank)
+    if settings.batch:
+        chosen["max_num_seqs"] = settings.batch
+    if on == device.HOST:  # where it would take most of the RAM
+        wanted = cache_bytes_a_token(read_config(Path(setup.model.path)), dtype.itemsize) * (setup.longest + 128)
+        least, most = _CPU_CACHE_BYTES.start, _CPU_CACHE_BYTES.stop
+        cache = max(least, 2 * wanted, min(most, wanted * (settings.batch or BUILTIN_BATCH)))
+        chosen |= {"enforce_eager": True, "kv_cache_memory_bytes": cache}
+    else:
+        chosen |= _memory_arguments(setup, on)
+    if setup.lora.rank:
+        largest = next((rank for rank in _LORA_RANKS if rank >= setup.lora.rank), setup.lora.rank)
+        chosen |= {"enable_lora": True, "max_lora_rank": largest}
+    chosen |= settings.engine_args
+    if setup.model.context:
+        chosen["hf_overrides"] = {"max_position_embeddings": setup.model.context, **chosen.get("hf_overrides", {})}
+    if on == device.HOST and not chosen["enforce_eager"]:
+        log.warning("enforce_eager stays on: on a CPU, a compiled graph would keep the first weights")
+        chosen["enforce_eager"] = True
+    return {
+        **chosen,
+        "model": setup.model.path,
+        "dtype": device.dtype_name(dtype),
+        "tensor_parallel_size": settings.tp,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "load_format": "auto" if own_files else NAME,
+        "model_loader_extra_config": {} if own_files else DRIVEN,
+    }
+
+
+def _memory_arguments(setup: GeneratorSetup, on: torch.device) -> dict[str, Any]:
+    """vLLM is told a share of all the accelerator's memory, for its weights, activations and cache together."""
+    chosen: dict[str, Any] = {}
+    if setup.sleeps:
+        chosen = {"enable_sleep_mode": True, "gpu_memory_utilization": _SHARE_WHEN_SLEEPING}
+    if setup.memory is not None:
+        most = _SHARE_WHEN_SLEEPING if setup.sleeps else _SHARE_WHEN_ALONE
+        chosen["gpu_memory_utilization"] = min(most, setup.memory / device.total_bytes(on))
+    return chosen
+
+
+def _explain_refusal(error: Exception, setup: GeneratorSetup) -> ShardwiseError:
+    """vLLM raises the same error for a bad argument, a model that it cannot run, and too little memory."""
+    if _OUT_OF_MEMORY.search(str(error)):
+        return RunError(f"vLLM has too little memory; its settings go in generator.engine_args. It says: {error}")
+    if setup.generator.engine_args:
+        return InputError(f"vLLM refused the model or its arguments (generator.engine_args): {error}")
+    return InputError(f"vLLM refused the model: {error}")
+
+
+def _end_of(completion: Any, sampling: Sampling) -> tuple[list[int], list[float], StopReason]:
+    tokens = list(completion.token_ids)
+    if completion.finish_reason not in ("stop", "length") or not tokens:
+        raise RunError(f"vLLM ended a request with the reason {completion.finish_reason}")
+    logprobs = [candidates[token].logprob for token, candidates in zip(tokens, completion.logprobs, strict=True)]
+    return tokens, logprobs, "eos" if tokens[-1] in sampling.eos_ids else completion.finish_reason

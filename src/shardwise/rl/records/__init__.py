@@ -1,0 +1,1 @@
+"""What was sampled, and what is trained on."""

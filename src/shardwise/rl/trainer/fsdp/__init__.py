@@ -1,0 +1,1 @@
+"""The back end that trains transformers models with FSDP2."""

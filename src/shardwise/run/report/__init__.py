@@ -1,5 +1,0 @@
-"""`report.html`: one page with no scripts and no links, built from the run folder alone."""
-
-from shardwise.run.report.page import highlights, write_report
-
-__all__ = ["highlights", "write_report"]

@@ -1,1 +1,0 @@
-"""The trainer, the generator and the scorer, each as one object over its workers."""

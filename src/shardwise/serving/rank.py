@@ -1,0 +1,103 @@
+"""What one vLLM worker does when it is asked."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardwise.base.sizes import parse_budget
+from shardwise.errors import InputError
+from shardwise.rl.generator.settings import Pulled
+from shardwise.serving import NAME
+from shardwise.serving.weights.base import Weights
+from shardwise.weights import device
+from shardwise.weights.sync.connection import Connection
+from shardwise.weights.sync.subscriber import Subscriber
+from shardwise.weights.sync.transfer import Round
+
+
+class Rank:
+    def __init__(self, model: Any, weights: Weights | None, number: int) -> None:
+        self._model, self._weights, self._number = model, weights, number
+        self._compute_logits = model.compute_logits
+        self._connection: Connection | None = None
+        self._renewed = False
+
+    def prepare(self, name: str, budget: int | str, transport: str) -> list[str]:
+        """Returns what the user should know about how this model is updated."""
+        if (weights := self._weights) is None:
+            raise InputError(f"vLLM must be started with the load format {NAME}")
+        budget = parse_budget(budget)
+        name, notices = f"{name} rank {self._number}", weights.notices(budget)
+        subscribe = partial(_Subscriber, weights, self._begin, budget=budget, transport=transport, name=name)
+        self._connection = Connection(subscribe)
+        return notices
+
+    def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        assert self._connection and self._weights
+        with torch.no_grad():
+            try:
+                pulled = self._connection.pull(address, version, timeout)
+            except BaseException:
+                self._weights.abandon()
+                raise
+            self._weights.finish()
+        _finish_queued_work()
+        self._renewed = True
+        return pulled
+
+    def holds(self) -> str | None:
+        subscriber = self._connection.subscriber if self._connection else None
+        return str(subscriber._holds) if subscriber and subscriber.whole and self._renewed else None
+
+    def suspend(self, loses_weights: bool) -> None:
+        """Before a sleep, which takes away the pages that a transport may have registered."""
+        if loses_weights:
+            self._renewed = False
+        if self._connection:
+            self._connection.suspend()
+
+    def disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def restrict(self, vocabulary: int, banned: list[int]) -> None:
+        """vLLM's own ways of barring tokens take only so many."""
+        self._model.compute_logits = partial(_restricted, self._compute_logits, vocabulary, banned)
+
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self._model.parameters())
+
+    def _begin(self) -> None:
+        assert self._weights
+        self._renewed = False
+        self._weights.begin()
+        _finish_queued_work()  # transports write on streams of their own
+
+
+class _Subscriber(Subscriber):
+    def __init__(self, weights: Weights, begin: Callable[[], None], address: str, **options: Any) -> None:
+        self._weights, self._begin = weights, begin
+        super().__init__(weights.in_place(), address, **options)
+
+    def _begin_writing(self) -> None:
+        self._begin()
+
+    def _plan_rounds(self) -> tuple[list[Round], int]:
+        return self._weights.rounds(self._budget)
+
+
+def _finish_queued_work() -> None:
+    device.synchronize({device.current()} - {device.HOST})
+
+
+def _restricted(
+    compute: Callable[..., Any], vocabulary: int, banned: list[int], *arguments: Any, **keywords: Any
+) -> Any:
+    logits = compute(*arguments, **keywords)
+    if logits is not None:
+        logits[..., vocabulary:] = -torch.inf
+        for token in banned:
+            logits[..., token] = -torch.inf
+    return logits

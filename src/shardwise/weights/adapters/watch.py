@@ -1,0 +1,93 @@
+"""Keep a description true while FSDP2 or an offload moves the memory under it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardwise.weights.adapters.describe import Description, Rename, describe
+from shardwise.weights.adapters.shard import BlockScaled, Shard, State
+
+_address = torch.Tensor.data_ptr
+_local = attrgetter("_local_tensor")
+
+
+class WatchedState:
+    """A state with its description. `refresh` runs at every sync, so its usual path stays out of Python loops."""
+
+    def __init__(self, state: State, rename: Rename | None = None) -> None:
+        self._state, self._rename = state, rename
+        self.description = self._describe()
+        self._memory = _memory_of(self.description)
+        self.generation = 0  # counts the changes of `description`
+        self._remember()
+
+    def refresh(self) -> None:
+        members = self._current_members()
+        if (
+            len(members) == len(self._members)
+            and all(map(is_, members, self._members))
+            and self._current_addresses() == self._addresses
+        ):
+            return
+        description = self._describe()
+        memory = _memory_of(description)
+        if description.pieces != self.description.pieces or memory != self._memory:
+            self.description, self._memory = description, memory
+            self.generation += 1
+        self._remember()
+
+    def accept_move(self) -> None:
+        """The caller moved the storages under the views, so the description still holds."""
+        self._memory = _memory_of(self.description)
+        self._remember()
+
+    def _describe(self) -> Description:
+        description = describe(self._state, self._rename)
+        description.check_in_memory()
+        return description
+
+    def _remember(self) -> None:
+        self._containers = list(_containers(self._state))
+        self._members = self._current_members()
+        tensors = list({id(tensor): tensor for member in self._members for tensor in _tensors(member)}.values())
+        self._plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
+        self._distributed = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+        self._addresses = self._current_addresses()
+
+    def _current_members(self) -> list[Any]:
+        return list(chain.from_iterable(self._containers))
+
+    def _current_addresses(self) -> list[int]:
+        return list(map(_address, chain(self._plain, map(_local, self._distributed))))
+
+
+def _containers(state: State) -> Iterator[Iterable[object]]:
+    """Live views of every collection through which a tensor could be added, removed or replaced."""
+    if isinstance(state, nn.Module):
+        for module in state.modules():
+            yield from (module._parameters.values(), module._buffers.values(), module._modules.values())
+    elif isinstance(state, Mapping):
+        yield from (state.keys(), state.values())
+        yield from (value for value in state.values() if isinstance(value, list))
+
+
+def _tensors(member: object) -> Iterator[torch.Tensor]:
+    if isinstance(member, torch.Tensor):
+        if member.layout == torch.strided:
+            yield member
+    elif isinstance(member, Shard):
+        yield member.tensor
+    elif isinstance(member, BlockScaled):
+        yield from (*_tensors(member.weight), member.scale)
+    elif isinstance(member, tuple):
+        yield from chain.from_iterable(map(_tensors, member))
+
+
+def _memory_of(description: Description) -> list[object]:
+    scales = [quantised.scale for quantised in description.quantised.values()]
+    return [(view.untyped_storage()._cdata, view.data_ptr(), view.stride()) for view in (*description.views, *scales)]

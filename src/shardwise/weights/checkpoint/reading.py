@@ -1,0 +1,134 @@
+"""Carry out a plan whose holders are files. Only the bytes of the wanted boxes are read."""
+
+import mmap
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from shardwise.errors import CheckpointError, DamagedCheckpointError
+from shardwise.weights import device, disk
+from shardwise.weights.adapters.describe import Description
+from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
+from shardwise.weights.layout import Box, Copy, Directory, Piece, plan
+from shardwise.weights.transport.lanes import Lanes
+from shardwise.weights.transport.packing import Packed, Read
+
+_Job = TypeVar("_Job")
+
+
+@contextmanager
+def lanes_for(budget: int, tensors: Iterable[torch.Tensor] = ()) -> Iterator[Lanes]:
+    devices = device.accelerators(tensors)
+    device.synchronize(devices)
+    lanes = Lanes(budget, devices)
+    try:
+        yield lanes
+    finally:
+        lanes.close()
+
+
+def share_out(lanes: Lanes, jobs: Sequence[_Job], work: Callable[[_Job, Callable[[], torch.Tensor]], None]) -> None:
+    """Each lane takes the next job, in order, and gives `work` its buffer. The first failure stops all."""
+    queue, stopped = iter(jobs), threading.Event()
+
+    def drain(lane: int) -> int:
+        for job in queue:
+            if stopped.is_set():
+                break
+            work(job, lanes.buffers.lazy(lane))
+        return 0
+
+    lanes.run([(lane, partial(drain, lane)) for lane in range(min(lanes.count, len(jobs)))], stopped.set)
+
+
+class OpenFile:
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path, self._descriptor = path, descriptor
+
+    def read_into(self, buffer: Any, offset: int) -> None:
+        rest = memoryview(buffer)
+        while rest.nbytes:
+            count = os.preadv(self._descriptor, [rest], offset)
+            if not count:
+                raise DamagedCheckpointError(f"{self._path} is truncated: it ends at byte {offset}")
+            rest, offset = rest[count:], offset + count
+
+    def window(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Elements of the file, mapped for as long as the tensor lives."""
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            mapping = mmap.mmap(
+                self._descriptor, skipped + count * dtype.itemsize, access=mmap.ACCESS_COPY, offset=offset - skipped
+            )
+        except ValueError:
+            raise DamagedCheckpointError(f"{self._path} is truncated") from None
+        return torch.frombuffer(mapping, dtype=dtype, count=count, offset=skipped)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[OpenFile]:
+    try:
+        with path.open("rb", buffering=0) as file:
+            yield OpenFile(path, file.fileno())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Description, lanes: Lanes) -> None:
+    by_file: dict[int, list[Read]] = defaultdict(list)
+    for copy in sorted(copies, key=lambda copy: files[copy.holder].stored[copy.source].start):
+        piece, _, strides = files[copy.holder].stored[copy.source]
+        view = target.view(copy.target, copy.box)
+        read = Read(copy.source, copy.box.within(piece.box), device.dtype_named(piece.dtype), view)
+        by_file[copy.holder] += _cut_to_span(read, strides, lanes.batch_bytes // piece.itemsize)
+    for holder, reads in by_file.items():
+        with opened(files[holder].path) as file:
+            share_out(lanes, reads, partial(_read, files[holder].stored, file))
+
+
+class FileSource:
+    """Files to read boxes from, one after another."""
+
+    def __init__(self, files: Sequence[StoredFile], lanes: Lanes) -> None:
+        self._files, self._lanes = files, lanes
+        self._directory = Directory.of(file.pieces for file in files)
+
+    def fill(self, target: Description) -> None:
+        read_copies(self._files, plan(self._directory, target.pieces), target, self._lanes)
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> torch.Tensor:
+        """A box of a floating-point tensor, as a new fp32 tensor on the host."""
+        values = torch.empty(box.size, dtype=torch.float32, device=device.HOST)
+        self.fill(Description([Piece((name,), shape, box, "float32")], [values]))
+        return values
+
+
+def _cut_to_span(read: Read, strides: Sequence[int], most: int) -> list[Read]:
+    if (span := read.box.span(strides)) <= most:
+        return [read]
+    dim = max((dim for dim, size in enumerate(read.box.size) if size > 1), key=strides.__getitem__)
+    start, size = read.box.offset[dim], read.box.size[dim]
+    step = max(1, size + (most - span) // strides[dim])
+    boxes = (read.box.with_range(dim, start + at, start + min(at + step, size)) for at in range(0, size, step))
+    return [part for box in boxes for part in _cut_to_span(read.part(box), strides, most)]
+
+
+def _read(stored: list[StoredPiece], file: OpenFile, read: Read, buffer: Callable[[], torch.Tensor]) -> None:
+    _, start, strides = stored[read.piece]
+    start += read.box.start(strides) * read.dtype.itemsize
+    span = read.box.span(strides)
+    if span == read.box.numel and list(strides) == sorted(strides, reverse=True):
+        packed = Packed([read.target], read.dtype, buffer)
+        file.read_into(packed.bytes, start)
+        packed.scatter()
+    else:  # a call for each row would be slow, and one call would read the gaps too
+        with torch.inference_mode():
+            read.target.copy_(file.window(start, span, read.dtype).as_strided(read.box.size, strides))
+    disk.release(read.target)

@@ -1,0 +1,123 @@
+"""Save a checkpoint: each rank writes its own boxes, and rank 0 the manifest."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
+from shardwise.errors import CheckpointError, refuse_url
+from shardwise.weights.adapters.shard import State
+from shardwise.weights.checkpoint import background as in_background
+from shardwise.weights.checkpoint import commit, contents
+from shardwise.weights.checkpoint.background import PendingSave
+from shardwise.weights.checkpoint.manifest import FileRecord, Manifest
+from shardwise.weights.checkpoint.peers import Peers
+from shardwise.weights.checkpoint.reading import lanes_for
+from shardwise.weights.checkpoint.writing import write_file
+from shardwise.weights.layout import Holding
+
+
+class _Proposal(NamedTuple):
+    claims: list[tuple[int, int]]
+    master_digests: dict[str, int]
+    aside: str  # from rank 0, like the token
+    token: str
+
+
+class _Written(NamedTuple):
+    file: FileRecord
+    values: dict[str, Any]
+
+
+def save(
+    path: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: contents.Stateful | None = None,
+    state: State | None = None,
+    extra: Mapping[str, Any] | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+    background: bool = False,
+    group: dist.ProcessGroup | None = None,
+    timeout: float = 1800.0,
+) -> PendingSave | None:
+    """Write a checkpoint to a folder that every rank sees, and return once it is durable. Every rank calls this.
+
+    Args:
+        path: the folder. A checkpoint that is there already stays whole until the new one is.
+        model, optimizer, scheduler: any of them. With an optimizer, the random generators are saved too.
+        state: further tensors by name, in any layout.
+        extra: plain data, such as the step or the data position. `restore` returns rank 0's.
+        budget: a hard limit on the buffers used.
+        background: copy the state to host memory and return at once; `.wait()` on the result
+            raises if the save failed. The copy's memory is kept for the next background save.
+        group: the ranks that take part. By default all.
+        timeout: how long to wait for another rank.
+    """
+    refuse_url(path, "path")
+    folder, budget = Path(path).expanduser().resolve(), parse_budget(budget)
+    in_background.settle()
+    peers = Peers(group, timeout)
+    collected: list[contents.Contents] = []
+
+    def propose() -> _Proposal:
+        collected.append(ours := contents.collect(model, optimizer, scheduler, state, extra, peers.rank))
+        aside = str(commit.make_aside(folder)) if peers.rank == 0 else ""
+        return _Proposal(
+            list(map(contents.claim, ours.tensors.pieces)), ours.master_digests, aside, secrets.token_hex(4)
+        )
+
+    proposals = peers.together(propose, _Proposal)
+    contents.check_masters([proposal.master_digests for proposal in proposals])
+    tensors, values, _ = collected[0]
+    ours = contents.written_by(peers.rank, [proposal.claims for proposal in proposals])
+    file = Path(proposals[0].aside) / f"rank-{peers.rank:05}-{proposals[0].token}.safetensors"
+    write = partial(_write, peers, folder, file, values, budget, [tensors.pieces[position] for position in ours])
+    views = [tensors.views[position] for position in ours]
+    if background:
+        return in_background.start(write, views, peers, timeout)
+    in_background.free()
+    write(views)
+    return None
+
+
+def _write(
+    peers: Peers,
+    folder: Path,
+    file: Path,
+    values: dict[str, Any],
+    budget: int,
+    pieces: Holding,
+    views: Sequence[torch.Tensor],
+) -> None:
+    def write_ours() -> _Written:
+        try:
+            with lanes_for(budget, views) as lanes:
+                return _Written(write_file(file, pieces, views, lanes), values)
+        except OSError as error:
+            raise CheckpointError(f"rank {peers.rank} cannot write {file}: {error.strerror}") from None
+
+    def publish() -> None:
+        if peers.rank == 0:
+            merged = {key: value for each in reversed(written) for key, value in each.values.items()}
+            try:
+                commit.commit(file.parent, folder, Manifest(peers.size, [each.file for each in written], merged))
+            except OSError as error:
+                raise CheckpointError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+
+    try:
+        written = peers.together(write_ours, _Written)
+        peers.agree(publish)
+    finally:
+        if peers.rank == 0:
+            shutil.rmtree(file.parent, ignore_errors=True)  # after a full disk, this gives the space back

@@ -1,0 +1,55 @@
+"""Take memory, measure it, and give it back."""
+
+import ctypes
+import gc
+
+import psutil
+import torch
+
+from shardwise.base import memory
+from shardwise.weights.device.choice import HOST, current, in_use
+from shardwise.weights.device.driver import DRIVERS
+from shardwise.weights.device.pinning import pinned_bytes
+
+
+def byte_buffer(nbytes: int, on: torch.device = HOST, *, pinned: bool = False) -> torch.Tensor:
+    """Bytes that are not filled. `pinned` applies to the host's, and needs an accelerator."""
+    with torch.inference_mode(False):
+        if pinned and on == HOST:
+            return pinned_bytes(nbytes, current())
+        return torch.empty(nbytes, dtype=torch.uint8, device=on)
+
+
+def total_bytes(on: torch.device) -> int:
+    """The size of an accelerator's memory."""
+    return torch.accelerator.get_memory_info(on)[1]
+
+
+def free_bytes(on: torch.device) -> int:
+    """What this process could still allocate there: what nobody holds, and what torch keeps for reuse."""
+    if on == HOST:
+        return psutil.virtual_memory().available
+    cached = torch.accelerator.memory_reserved(on) - torch.accelerator.memory_allocated(on)
+    return torch.accelerator.get_memory_info(on)[0] + cached
+
+
+def take_peak_bytes() -> int:
+    """The most that was allocated on this process's accelerator since the last call."""
+    if not in_use():  # resetting the peak would start it, which a forked process cannot
+        return 0
+    peak = torch.accelerator.max_memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    return peak
+
+
+def return_freed_memory() -> None:
+    """So that another process can have it: torch and glibc would both keep it for this one."""
+    gc.collect(1)
+    if in_use():
+        if driver := DRIVERS.get(current().type):
+            driver.collect()
+        torch.accelerator.empty_cache()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+memory.device_peaks.append(take_peak_bytes)
