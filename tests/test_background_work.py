@@ -20,6 +20,7 @@ OTHER_WAYS = {
 }
 MADE_TO_RAISE = {
     "accept": "sync/test_faults.py::test_the_failure_of_an_accepting_thread_reaches_the_next_push",
+    "answer": "run/test_remote.py::test_a_worker_whose_answering_task_raises_ends",
     "answers": "run/test_scorer.py::test_an_error_in_reading_answers_reaches_the_waiter",
     "beat": "run/test_scorer.py::test_a_worker_whose_thread_raises_says_why_and_ends",
     "call": "run/test_scorer.py::test_a_call_over_the_limit_says_so",

@@ -11,9 +11,9 @@ from shardwise import InputError, RunError
 from shardwise.base import memory
 from shardwise.config import parsing
 from shardwise.rl.trainer.messages import DeviceFacts
-from shardwise.rl.trainer.ranks import Trainer
 from shardwise.rl.workers.placement import Seat, place
 from shardwise.run.arrangement import arrange, arrange_without_accelerators
+from shardwise.run.trainer_setup import start_trainer
 from shardwise.weights import device, disk
 from shardwise.weights.device import choice
 from shardwise.weights.transport import arena
@@ -88,7 +88,7 @@ def test_ranks_share_an_accelerator_only_when_asked_and_then_seem_to_nccl_to_be_
         place(3, 1, 1, 1, 2, None)
     placement, workers = place(3, 1, 1, 1, 2, None, oversubscribe=True), mock.Mock()
     assert placement.trainer == [Seat(0, [0]), Seat(0, [1]), Seat(0, [0])]
-    Trainer(workers, config_of(model, "trainer.ranks=3"), model, placement)
+    start_trainer(workers, config_of(model, "trainer.ranks=3"), model, placement)
     first, alone, third = (call.args[0].environment.get("NCCL_HOSTID") for call in workers.start.call_args_list)
     assert (alone, len({first, third} - {None})) == (None, 2)
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from shardwise.config.sections import LaunchSettings
 from shardwise.errors import InputError
 from shardwise.rl.workers import ray_cluster
 from shardwise.rl.workers.preemption import PreemptedError, Preemption
-from shardwise.rl.workers.workers import Spec
+from shardwise.rl.workers.remote import Spec
+from shardwise.rl.workers.settings import LaunchSettings
 from tests.support.clusters import NO_DISCOVERY, Cluster
 from tests.support.processes import Process
 from tests.support.runs import alive
@@ -101,7 +101,7 @@ def test_a_partition_ends_in_an_error_that_names_the_worker(runs, hosts):
 
 
 def environment_of_a_worker(cluster, name):
-    process = cluster.launch(Spec(name, "builtins:object"))
+    process = cluster.launch(Spec(name, entry="builtins:object"))
     (worker,) = (each for each in psutil.process_iter(["cmdline"]) if name in (each.info["cmdline"] or ()))
     environment = worker.environ()
     process.kill()
@@ -161,7 +161,7 @@ def test_the_failure_of_a_relay_ends_its_worker(monkeypatch):
     import ray
 
     monkeypatch.setattr(ray_cluster._RemoteProcess, "_relay_answers", lambda _: {}["on purpose"])
-    process = ray_cluster._RemoteProcess(ray, None, Spec("worker", ""), "")
+    process = ray_cluster._RemoteProcess(ray, None, Spec("worker"), "")
     until(process.ending)
     process.channel.close()
     assert "'relay' failed" in process.ending()

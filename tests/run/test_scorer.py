@@ -19,14 +19,19 @@ from shardwise.rl.rewards.scorer import Scorer
 from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
 from shardwise.rl.workers import messages
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
-from shardwise.rl.workers.workers import Spec, Worker, WorkerLostError, Workers
+from shardwise.rl.workers.remote import Remote, Spec
+from shardwise.rl.workers.workers import WorkerLostError, Workers
 from tests.rewards.test_forms import outcomes_of
 from tests.support import rewards
 from tests.support.processes import Process
 from tests.support.runs import REWARDS, alive
 from tests.sync.support import until
 
-BUILT_IN_WORKER = Spec("worker", "shardwise.rl.rewards.worker:RewardWorker")
+BUILT_IN_WORKER = Spec("worker")
+
+
+def scorer_of(config, columns=None):
+    return Scorer(config.reward, config.scoring, config.launch.timeout, columns)
 
 
 def config_for(reward, **scoring):
@@ -35,7 +40,7 @@ def config_for(reward, **scoring):
 
 
 def scorer_of(function, **scoring):
-    return closing(Scorer(config_for(f"{REWARDS}:{function}", **scoring)))
+    return closing(scorer_of(config_for(f"{REWARDS}:{function}", **scoring)))
 
 
 def submit(scorer, *completions, **row):
@@ -55,7 +60,7 @@ def test_a_reward_can_start_and_end_processes(function, total):
 def drive_until_killed(file, completion, passed):
     multiprocessing.current_process().daemon = False
     passed_from_python["<f>"] = rewards.starts_processes_and_sticks
-    scorer = Scorer(config_for("<f>" if passed else f"{REWARDS}:starts_processes_and_sticks"))
+    scorer = scorer_of(config_for("<f>" if passed else f"{REWARDS}:starts_processes_and_sticks"))
     submit(scorer, completion, file=file)
     time.sleep(600)
 
@@ -117,7 +122,7 @@ def test_a_large_row_is_sent_once_and_a_call_stays_small(monkeypatch):
 
 def test_a_column_that_no_row_has_is_refused_at_the_start():
     with pytest.raises(InputError, match="missing a required argument: 'bonus'"):
-        Scorer(config_for(f"{REWARDS}:progress"), ["prompt"])
+        scorer_of(config_for(f"{REWARDS}:progress"), ["prompt"])
 
 
 def raises(*_, **__):
@@ -126,7 +131,7 @@ def raises(*_, **__):
 
 def test_a_feeders_error_reaches_every_job(monkeypatch):
     monkeypatch.setattr(Scorer, "_follow", raises)
-    with closing(Scorer(config_for("contains"))) as scorer:
+    with closing(scorer_of(config_for("contains"))) as scorer:
         for future in submit(scorer, "a", "b"):
             with pytest.raises(RunError, match=r"(?s)'feeder' failed.*on purpose"):
                 future.result(30)
@@ -141,9 +146,9 @@ def test_a_call_over_the_limit_says_so(monkeypatch):
 
 
 def test_an_error_in_reading_answers_reaches_the_waiter(monkeypatch):
-    monkeypatch.setattr(Worker, "_receive", raises)
+    monkeypatch.setattr(Remote, "_receive", raises)
     with pytest.raises(RunError, match=r"(?s)'answers' failed.*on purpose"):
-        Scorer(config_for("contains"))
+        scorer_of(config_for("contains"))
 
 
 def test_an_error_in_a_reward_task_reaches_the_waiter(monkeypatch):
@@ -161,15 +166,15 @@ def lose_a_worker_whose_thread_raises(thread, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     if thread == "listen":
         receive = Channel.receive
-        Channel.receive = lambda self, kind: raises() if kind is messages.Call else receive(self, kind)
+        Channel.receive = lambda self, kind: raises() if kind is messages.ToWorker else receive(self, kind)
     else:
         send, kind = Channel.send, {"beat": messages.Beat, "signals": messages.Signalled}[thread]
         Channel.send = lambda self, message: raises() if isinstance(message, kind) else send(self, message)
     with closing(Workers(ForkedProcess, 30, 30)) as workers, pytest.raises(WorkerLostError, match="SIGKILL"):
-        started = workers.start(BUILT_IN_WORKER, "contains", config_for("contains").scoring, None)
-        os.kill(started.worker.process.pid, signal.SIGUSR1 if thread == "signals" else 0)
-        until(started.worker.process.ending, 30)
-        workers.collect([started.worker.call("form")])
+        started = workers.start(BUILT_IN_WORKER, RewardWorker, "contains", config_for("contains").scoring, None)
+        os.kill(started.process.pid, signal.SIGUSR1 if thread == "signals" else 0)
+        until(started.process.ending, 30)
+        workers.collect([started.call(RewardWorker.form)])
 
 
 @pytest.mark.parametrize("thread", ["listen", "beat", "signals"])

@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwise.config import schema
 from shardwise.errors import InputError, RunError, listed
 from shardwise.journal.lock import FolderLock
-from shardwise.run import origin
 
 METRICS, VALIDATION, MODEL = "metrics.jsonl", "validation.jsonl", "model"
 HIGHLIGHTS = "samples/highlights.jsonl"
 KEPT_ORIGINAL = f"{MODEL}/.weights"
-_CONFIG = "config.yaml"
+CONFIG, ORIGIN = "config.yaml", "origin.json"
 
 Line = dict[str, Any]
 
@@ -26,8 +24,8 @@ log = logging.getLogger(__name__)
 
 def refuse_foreign(path: Path) -> None:
     """Raise if a run would overwrite files in a folder that is not a run's."""
-    ours = (_CONFIG, METRICS, VALIDATION, MODEL, "samples", "report.html")
-    if not (path / origin.NAME).exists() and (taken := [name for name in ours if (path / name).exists()]):
+    ours = (CONFIG, METRICS, VALIDATION, MODEL, "samples", "report.html")
+    if not (path / ORIGIN).exists() and (taken := [name for name in ours if (path / name).exists()]):
         raise InputError(f"run.dir: {path} is not a run folder, and a run would overwrite its {listed(taken)}")
 
 
@@ -49,10 +47,6 @@ class RunFolder:
             self.lock = FolderLock(path)
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {path}: {error.strerror}") from None
-
-    def record_origin(self, record: origin.Origin) -> None:
-        self.write(origin.NAME, record.to_json())
-        self.write(_CONFIG, schema.as_yaml(record.config))
 
     def rewind(self, step: int) -> None:
         """Forget what came after the checkpoint that the run goes on from; with none, everything."""

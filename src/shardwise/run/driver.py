@@ -41,7 +41,7 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
     if examine_model(inputs) and origin.is_resuming(config):
         origin.of_start(inputs)
     _load_algorithm(config)
-    Scorer(config, inputs.columns).close()
+    Scorer(config.reward, config.scoring, config.launch.timeout, inputs.columns).close()
     for start in range(0, len(inputs.train), _RENDERED_AT_ONCE):
         examples = inputs.train[start : start + _RENDERED_AT_ONCE]
         if config.data.overlong.startswith("truncate"):
@@ -57,7 +57,9 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, A
     assert found
     estimator = _load_algorithm(config)
     with ExitStack() as stack:
-        scorer = stack.enter_context(closing(Scorer(config, inputs.columns)))
+        scorer = stack.enter_context(
+            closing(Scorer(config.reward, config.scoring, config.launch.timeout, inputs.columns))
+        )
         backend = stack.enter_context(open_backend(config))
         folder = RunFolder(Path(config.run.dir))
         stack.callback(folder.lock.release)
@@ -91,7 +93,7 @@ def _load_algorithm(config: Config) -> Estimator:
 def _begin(folder: RunFolder, inputs: Inputs, found: Original) -> Provenance:
     """Record what the run is made from, and keep what an export will need of the model's folder."""
     record = origin.of_start(inputs)
-    folder.record_origin(record)
+    record.write(folder)
     if not (origin.is_resuming(inputs.config) and (folder.path / KEPT_ORIGINAL).exists()):
         shutil.rmtree(folder.path / MODEL, ignore_errors=True)  # another model's template must not stay behind
         with naming_failures("write", folder.path / MODEL):

@@ -13,13 +13,14 @@ from shardwise.config import schema
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, listed
 from shardwise.journal.checkpoints import CHECKPOINTS, on_disk
+from shardwise.journal.folder import CONFIG, ORIGIN, RunFolder
 from shardwise.rl.model import files
 from shardwise.run import fingerprints
 
 if TYPE_CHECKING:  # which imports this module
     from shardwise.run.inputs import Inputs
 
-NAME, FORMAT_VERSION = "origin.json", 1
+FORMAT_VERSION = 1
 _MOST_TEMPLATE_BYTES = 1 << 20
 _SEEN_BY_THE_MODEL = ("data.template", "data.template_options", "data.system", "model.context", "model.image_options")
 
@@ -50,8 +51,10 @@ class Origin(msgspec.Struct):
     commit: str | None = None  # of a model from the hub
     template: str | None = None  # the text of `data.template`, if that is a file
 
-    def to_json(self) -> str:
-        return json.dumps(msgspec.to_builtins(self), indent=1)
+    def write(self, folder: RunFolder) -> None:
+        """Keep it in the run folder, with the config as a file that `shardwise train` takes."""
+        folder.write(ORIGIN, json.dumps(msgspec.to_builtins(self), indent=1))
+        folder.write(CONFIG, schema.as_yaml(self.config))
 
     def provenance(self) -> Provenance:
         template, template_file = self.template, Path(self.config["data.template"])
@@ -68,7 +71,7 @@ class Origin(msgspec.Struct):
 
 
 def read(run: Path) -> Origin | None:
-    path = run / NAME
+    path = run / ORIGIN
     try:
         origin = msgspec.json.decode(path.read_bytes(), type=Origin)
     except (FileNotFoundError, NotADirectoryError):

@@ -10,9 +10,11 @@ from typing import NamedTuple, TypeVar
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
 from shardwise.rl.generator.replicas import Generator
-from shardwise.rl.generator.settings import Pulled
+from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.trainer.ranks import Trainer
-from shardwise.rl.workers.workers import Worker, WorkerLostError
+from shardwise.rl.workers.remote import Remote
+from shardwise.rl.workers.workers import WorkerLostError
+from shardwise.weights.sync.connection import Pulled
 
 Timed = Callable[[str], AbstractContextManager[None]]
 Result = TypeVar("Result")
@@ -83,7 +85,7 @@ class Refit:
                 self._losses, self._held = losses, -1
                 self._replace(error.worker)
 
-    def _replace(self, lost: Worker) -> None:
+    def _replace(self, lost: Remote[GeneratorWorker]) -> None:
         self._generator.replace(lost)
 
 
@@ -108,10 +110,10 @@ class ColocatedRefit(Refit):
         self._timed, wake, park, unpark = timed, generator.on_all, trainer.park, trainer.unpark
         self._phases = [
             _Phase("offload_optimizer", partial(park, "optimizer"), "restore_optimizer", partial(unpark, "optimizer")),
-            _Phase("wake_weights", partial(wake, "wake_weights"), None, self._sleep),
+            _Phase("wake_weights", partial(wake, GeneratorWorker.wake_weights), None, self._sleep),
             _Phase("sync", self._sync, None, lambda: None),
             _Phase("offload_params", self._offload_params, "restore_params", partial(unpark, "params")),
-            _Phase("wake_cache", partial(wake, "wake_cache"), "sleep", self._sleep),
+            _Phase("wake_cache", partial(wake, GeneratorWorker.wake_cache), "sleep", self._sleep),
         ]
         self._done = self._entered = 0
         self._descending = False
@@ -139,11 +141,11 @@ class ColocatedRefit(Refit):
 
     def _sleep(self) -> None:
         self._held = -1
-        self._generator.on_all("sleep")
+        self._generator.on_all(GeneratorWorker.sleep)
 
     def _offload_params(self) -> None:
         if self._config.sync.mode == "direct":  # the readers' mappings would keep the memory
-            self._generator.on_all("disconnect")
+            self._generator.on_all(GeneratorWorker.disconnect)
         self._park_params()
 
     def _park_params(self) -> None:
@@ -152,7 +154,7 @@ class ColocatedRefit(Refit):
             self._trainer.unpublish()
         self._trainer.park("params")
 
-    def _replace(self, lost: Worker) -> None:
+    def _replace(self, lost: Remote[GeneratorWorker]) -> None:
         """The new engine needs the device to itself. From the top of the ladder, all else is as usual."""
         if self._newest >= 0:
             self._entered, self._descending = len(self._phases), True

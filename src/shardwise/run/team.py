@@ -4,15 +4,15 @@ import logging
 from contextlib import nullcontext
 
 from shardwise.config.sections import Config
-from shardwise.rl.generator.replicas import Generator
 from shardwise.rl.rewards.scorer import Scorer
-from shardwise.rl.trainer.ranks import Trainer
 from shardwise.rl.workers.workers import Workers
 from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
+from shardwise.run.generator_setup import start_generator
 from shardwise.run.inputs import Inputs
 from shardwise.run.launching import Site
 from shardwise.run.refit import ColocatedRefit, Refit, Timed
 from shardwise.run.sampler import Sampler
+from shardwise.run.trainer_setup import start_trainer
 from shardwise.serving.checks import check_on_accelerator
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Team:
     ) -> None:
         self._config, self._placement = config, backend.placement
         placement = backend.placement
-        self.trainer = Trainer(workers, config, inputs.model_folder, placement)
+        self.trainer = start_trainer(workers, config, inputs.model_folder, placement)
         if placement.accelerated:
             if config.generator.engine == "vllm":
                 check_on_accelerator(config.model.dtype, config.lora.rank)
@@ -39,7 +39,7 @@ class Team:
         else:
             self._arrangement = arrange_without_accelerators(config, placement)
         self.trainer.slots = self._arrangement.slots
-        self.generator = Generator(
+        self.generator = start_generator(
             workers, config, inputs.model_folder, placement, inputs.longest, arrangement=self._arrangement
         )
         roles = config, self.trainer, self.generator

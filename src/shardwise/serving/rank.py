@@ -8,11 +8,10 @@ import torch
 
 from shardwise.base.sizes import parse_budget
 from shardwise.errors import InputError
-from shardwise.rl.generator.settings import Pulled
 from shardwise.serving import NAME
 from shardwise.serving.weights.base import Weights
 from shardwise.weights import device
-from shardwise.weights.sync.connection import Connection
+from shardwise.weights.sync.connection import Connection, Pulled
 from shardwise.weights.sync.subscriber import Subscriber
 from shardwise.weights.sync.transfer import Round
 

@@ -10,22 +10,24 @@ from msgspec.structs import replace
 
 from shardwise.base.sizes import parse_budget
 from shardwise.cli.checking import verdicts
-from shardwise.cli.checking.judge import Judgement, JudgeSetup
+from shardwise.cli.checking.judge import Judge, Judgement, JudgeSetup
 from shardwise.config.sections import Config
 from shardwise.errors import CheckpointError, RunError
-from shardwise.rl.generator.replicas import Generator
+from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.model.files import read_config
 from shardwise.rl.model.settings import LoraSettings
 from shardwise.rl.records.rollout import Rollout, Sample
 from shardwise.rl.rewards.scorer import Scorer
-from shardwise.rl.trainer.ranks import Trainer
 from shardwise.rl.workers.placement import Seat
-from shardwise.rl.workers.workers import Spec, Workers
+from shardwise.rl.workers.remote import Spec
+from shardwise.rl.workers.workers import Workers
 from shardwise.run.experience import Group, images_of
+from shardwise.run.generator_setup import start_generator
 from shardwise.run.inputs import Inputs, read_inputs
 from shardwise.run.launching import Site, open_backend
 from shardwise.run.preflight import examine_model
 from shardwise.run.team import Team
+from shardwise.run.trainer_setup import start_trainer
 from shardwise.weights.checkpoint.assets import copy_assets
 from shardwise.weights.checkpoint.export import Saved, new_folder, weights_of
 from shardwise.weights.checkpoint.original import Original
@@ -60,7 +62,9 @@ def run_checks(config: Config) -> list[verdicts.Verdict]:
             algorithm=replace(config.algorithm, mini_batches=1, epochs=1),
             launch=replace(config.launch, restarts=0),
         )
-        scorer = stack.enter_context(closing(Scorer(config, inputs.columns)))
+        scorer = stack.enter_context(
+            closing(Scorer(config.reward, config.scoring, config.launch.timeout, inputs.columns))
+        )
         return _Trial(config, inputs, original, stack.enter_context(open_backend(config))).run(scorer)
 
 
@@ -119,7 +123,7 @@ class _Trial:
         """Of the third in a row, when both of the publisher's slots have been touched and mapped."""
         if self._backend.placement.colocated:
             team.trainer.park("optimizer")
-            team.generator.on_all("wake_weights")
+            team.generator.on_all(GeneratorWorker.wake_weights)
         for version in (2, 3, 4):
             rise = max(team.trainer.push(version), team.generator.pull(team.trainer.address, version).rise)
         return rise
@@ -136,7 +140,9 @@ class _Trial:
             weights.write(aside)
         config, groups = replace(config, lora=LoraSettings()), run.batches[1]
         with self._workers() as workers:
-            generator = Generator(workers, config, folder, self._backend.placement, inputs.longest, from_files=True)
+            generator = start_generator(
+                workers, config, folder, self._backend.placement, inputs.longest, from_files=True
+            )
             generator.wait_until_started()
             generation = generator.generation([group.request for group in groups], groups[0].rollouts[0].sampling)
             return [rollout for _, rollouts in sorted(generation.finished(0)) for rollout in rollouts]
@@ -154,7 +160,7 @@ class _Trial:
         images = images_of(groups)  # which need the packed path
         config = replace(config, trainer=trainer, model=replace(config.model, packing=bool(images)))
         with self._workers() as workers:
-            plain = Trainer(workers, config, self._inputs.model_folder, placement._replace(trainer=seats))
+            plain = start_trainer(workers, config, self._inputs.model_folder, placement._replace(trainer=seats))
             plain.build()
             plain.load()
             described = f"single samples on {len(seats)} rank{'s' * (len(seats) > 1)} with offload.params={params}"
@@ -162,7 +168,7 @@ class _Trial:
 
     def _resumed(self, groups: list[Group]) -> list[float]:
         with self._workers() as workers:
-            trainer = Trainer(workers, self._config, self._inputs.model_folder, self._backend.placement)
+            trainer = start_trainer(workers, self._config, self._inputs.model_folder, self._backend.placement)
             trainer.build()
             if isinstance(fault := trainer.restore(self._checkpoint), str):
                 raise CheckpointError(fault)
@@ -180,7 +186,7 @@ class _Trial:
             for group in groups
         ]
         with self._workers() as workers:
-            trainer = Trainer(workers, self._config, self._inputs.model_folder, self._backend.placement)
+            trainer = start_trainer(workers, self._config, self._inputs.model_folder, self._backend.placement)
             trainer.build()
             trainer.load()
             gap = trainer.step(_samples(judged), images_of(judged), 0.0).metrics["logprob_gap"]
@@ -192,11 +198,9 @@ class _Trial:
         setup = JudgeSetup(replace(self._config.model, path=str(self._inputs.model_folder)), seat.devices[0])
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         with self._workers() as workers:
-            started = workers.start(
-                Spec("plain transformers", "shardwise.cli.checking.judge:Judge", host=seat.host), setup
-            )
-            workers.collect([started])
-            call = started.worker.call("judge", rollouts, dict(images_of(groups)), returns=Judgement)
+            judge = workers.start(Spec("plain transformers", host=seat.host), Judge, setup)
+            workers.collect([judge.started])
+            call = judge.call(Judge.judge, rollouts, dict(images_of(groups)))
             judgement: Judgement = workers.collect([call])[0]
         return judgement
 

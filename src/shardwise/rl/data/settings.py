@@ -45,6 +45,13 @@ class RolloutSettings(Section, frozen=True):
     temperature: Annotated[Positive, doc("sampling temperature")] = 1.0
     stop: Annotated[list[Text], doc("strings that end a response")] = []  # noqa: RUF012
     ahead: Annotated[CountOrZero, doc("versions by which samples may lag the trainer; 0 is synchronous")] = 0
+    in_flight: Annotated[
+        Literal["continue", "finish"], doc("whether a reply goes on with the new weights at a sync, or ends first")
+    ] = "finish"
+
+
+class SftSettings(Section, frozen=True):
+    rows: Annotated[Count, doc("rows in a step of `algorithm.loss=sft`")] = 32
 
 
 class ValidationSettings(Section, frozen=True):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from shardwise.base.memory import MemoryUse
-from shardwise.rl.generator.settings import Pulled
 from shardwise.rl.records.rollout import Request, Rollout, Sampling
+from shardwise.weights.sync.connection import Pulled
 
 Finished = tuple[int, list[Rollout]]
 """The number of a request, and its samples."""

@@ -1,74 +1,51 @@
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Concatenate
 
 from msgspec.structs import replace
 
-from shardwise.base.sizes import parse_budget
-from shardwise.config.sections import Config
 from shardwise.rl.generator.engine import Finished
-from shardwise.rl.generator.settings import GeneratorSetup, Pulled
+from shardwise.rl.generator.settings import GeneratorSetup
+from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.records.rollout import Request, Sampling
 from shardwise.rl.workers.placement import Placement
-from shardwise.rl.workers.workers import Pending, Spec, Worker, Workers
-from shardwise.run.footprint.memory import Arrangement
+from shardwise.rl.workers.remote import Arguments, Pending, Remote, Result, Spec
+from shardwise.rl.workers.workers import Workers
+from shardwise.weights.sync.connection import Pulled
 
 
 class Generator:
     def __init__(
-        self,
-        workers: Workers,
-        config: Config,
-        model_folder: Path,
-        placement: Placement,
-        longest: int,
-        *,
-        arrangement: Arrangement | None = None,
-        from_files: bool = False,
+        self, workers: Workers, setup: GeneratorSetup, placement: Placement, timeout: float, *, beside_trainer: bool
     ) -> None:
-        """With no `arrangement`, it has its devices to itself."""
-        self._workers, self._config, self._placement = workers, config, placement
-        arrangement = arrangement or Arrangement(parks=False)
-        self._setup = GeneratorSetup(
-            model=replace(config.model, path=str(model_folder)),
-            generator=config.generator,
-            lora=config.lora,
-            name="",
-            devices=[],
-            budget=parse_budget(config.sync.budget),
-            longest=longest,
-            sleeps=arrangement.parks,
-            from_files=from_files,
-            transport=config.sync.transport,
-            deterministic=config.run.deterministic,
-            memory=arrangement.generator_memory,
-        )
-        self._started = list(map(self._start, range(len(placement.generator))))
-
-    @property
-    def replicas(self) -> list[Worker]:
-        return [call.worker for call in self._started]
+        self._workers, self._setup, self._placement = workers, setup, placement
+        self._timeout, self._beside_trainer = timeout, beside_trainer
+        self.replicas = list(map(self._start, range(len(placement.generator))))
 
     def wait_until_started(self) -> None:
-        self._workers.collect(self._started)
+        self._workers.collect([replica.started for replica in self.replicas])
 
-    def replace(self, lost: Worker) -> None:
+    def replace(self, lost: Remote[GeneratorWorker]) -> None:
         at = self.replicas.index(lost)
         self._workers.stop(lost)
-        self._started[at] = self._start(at)
+        self.replicas[at] = self._start(at)
 
     def stop(self) -> None:
         """Later calls then do nothing."""
-        replicas, self._started = self.replicas, []
+        replicas, self.replicas = self.replicas, []
         for replica in replicas:
             self._workers.stop(replica)
 
     def pull(self, address: str, version: int) -> Pulled:
-        return Pulled.together(self.on_all("pull", address, version, self._config.launch.timeout, returns=Pulled))
+        return Pulled.together(self.on_all(GeneratorWorker.pull, address, version, self._timeout))
 
-    def on_all(self, method: str, *arguments: object, returns: Any = None) -> list[Any]:
+    def on_all(
+        self,
+        method: Callable[Concatenate[GeneratorWorker, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> list[Result]:
         self.wait_until_started()
-        return self._workers.collect([replica.call(method, *arguments, returns=returns) for replica in self.replicas])
+        return self._workers.collect([replica.call(method, *arguments, **keywords) for replica in self.replicas])
 
     def snapshot_memory(self) -> list[str]:
         return self._workers.snapshot_memory(self.replicas)
@@ -76,16 +53,12 @@ class Generator:
     def generation(self, requests: list[Request], sampling: Sampling) -> "Generation":
         return Generation(self._workers, self, requests, sampling)
 
-    def _start(self, at: int) -> Pending:
+    def _start(self, at: int) -> Remote[GeneratorWorker]:
         seat, placement = self._placement.generator[at], self._placement
-        sharing = placement.sharing(seat.host, placement.generator, at_once=bool(self._config.rollout.ahead))
-        entry, setup = (
-            "shardwise.rl.generator.worker:GeneratorWorker",
-            replace(self._setup, name=f"generator {at}", devices=seat.devices),
-        )
-        return self._workers.start(
-            Spec(setup.name, entry, self._config.generator.python, {}, seat.host, sharing), setup
-        )
+        sharing = placement.sharing(seat.host, placement.generator, at_once=self._beside_trainer)
+        setup = replace(self._setup, name=f"generator {at}", devices=seat.devices)
+        spec = Spec(setup.name, setup.generator.python, {}, seat.host, sharing)
+        return self._workers.start(spec, GeneratorWorker, setup)
 
 
 class Generation:
@@ -93,7 +66,7 @@ class Generation:
 
     def __init__(self, workers: Workers, generator: Generator, requests: list[Request], sampling: Sampling) -> None:
         self._workers, self._generator, self._requests, self._sampling = workers, generator, requests, sampling
-        self._calls: dict[int, Pending] = {}
+        self._calls: dict[int, Pending[Finished]] = {}
         self._finished: set[int] = set()
 
     def finished(self, version: int) -> Iterator[Finished]:
@@ -105,7 +78,7 @@ class Generation:
         for at, replica in enumerate(replicas):
             if at not in self._calls or self._calls[at].worker is not replica:
                 share = self._requests[at :: len(replicas)]
-                self._calls[at] = replica.call("generate", share, self._sampling, version, returns=Finished)
+                self._calls[at] = replica.stream(GeneratorWorker.generate, share, self._sampling, version)
         for call, (place, rollouts) in self._workers.stream(list(self._calls.values())):
             if (number := place * len(replicas) + replicas.index(call.worker)) not in self._finished:
                 self._finished.add(number)

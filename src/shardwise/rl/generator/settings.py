@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -36,12 +35,3 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
     transport: str = "auto"
     deterministic: bool = False
     memory: int | None = None  # the most that it may hold on its device in all; None for whatever is free
-
-
-class Pulled(msgspec.Struct, frozen=True):
-    bytes: int  # summed over the replica's ranks
-    rise: int  # of memory during the pull, on the rank where it rose most
-
-    @staticmethod
-    def together(parts: Sequence["Pulled"]) -> "Pulled":
-        return Pulled(sum(each.bytes for each in parts), max((each.rise for each in parts), default=0))

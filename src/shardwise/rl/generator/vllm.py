@@ -16,7 +16,7 @@ from shardwise.base.memory import MemoryUse, shared_files_unlinked
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.rl.data import images
 from shardwise.rl.generator.engine import Finished
-from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup, Pulled
+from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup
 from shardwise.rl.model.build import cache_bytes_a_token, on_meta
 from shardwise.rl.model.files import read_config
 from shardwise.rl.model.lora import Adapters
@@ -25,7 +25,7 @@ from shardwise.serving import NAME, checks, environment
 from shardwise.serving.settings import DRIVEN, results_of
 from shardwise.weights import device
 from shardwise.weights.adapters.module import materialise
-from shardwise.weights.sync.connection import Connection
+from shardwise.weights.sync.connection import Connection, Pulled
 from shardwise.weights.sync.subscriber import Subscriber
 
 _CPU_CACHE_BYTES = range(256 << 20, 8 << 30)

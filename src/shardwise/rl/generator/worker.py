@@ -6,10 +6,11 @@ from shardwise.base.memory import MemoryUse
 from shardwise.errors import RunError
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from shardwise.rl.generator.engine import Engine, Finished
-from shardwise.rl.generator.settings import GeneratorSetup, Pulled
+from shardwise.rl.generator.settings import GeneratorSetup
 from shardwise.rl.generator.vllm import VllmEngine
 from shardwise.rl.records.rollout import Request, Sampling
 from shardwise.weights import device
+from shardwise.weights.sync.connection import Pulled
 
 
 class GeneratorWorker:

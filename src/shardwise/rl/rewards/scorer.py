@@ -13,15 +13,16 @@ from functools import cached_property
 
 from shardwise.base import threads
 from shardwise.base.text import encodable
-from shardwise.config.sections import Config
 from shardwise.errors import RunError, ShardwiseError
 from shardwise.rl.data import values
 from shardwise.rl.data.examples import Example
 from shardwise.rl.rewards.builtin import BUILT_IN
-from shardwise.rl.rewards.messages import CallForm, Moment, Outcome, RewardCall, Score, SharedRow
-from shardwise.rl.rewards.worker import passed_from_python
+from shardwise.rl.rewards.messages import Moment, Outcome, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.settings import ScoringSettings
+from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
-from shardwise.rl.workers.workers import LateError, Pending, Spec, WorkerLostError, Workers
+from shardwise.rl.workers.remote import Pending, Remote, Spec
+from shardwise.rl.workers.workers import LateError, WorkerLostError, Workers
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
 _GRACE_SECONDS = 2.0  # for an async function's own timeout to come first
@@ -118,17 +119,20 @@ class _Backlog:
 class Scorer:
     """The workers run beside the driver, where the function's files are. `columns` are those of any row."""
 
-    def __init__(self, config: Config, columns: Collection[str] | None = None) -> None:
-        self._name, self._settings = config.reward, config.scoring
+    def __init__(
+        self, name: str, settings: ScoringSettings, timeout: float, columns: Collection[str] | None = None
+    ) -> None:
+        """`timeout` is for a worker's start."""
+        self._name, self._settings = name, settings
         self._columns = None if columns is None else sorted(map(encodable, columns))
-        launcher = ForkedProcess if config.reward in passed_from_python else LocalProcess
-        self._workers = Workers(launcher, config.launch.timeout, config.launch.timeout)
-        self._backlog, self._numbers = _Backlog(config.scoring.workers), itertools.count()
+        launcher = ForkedProcess if name in passed_from_python else LocalProcess
+        self._workers = Workers(launcher, timeout, timeout)
+        self._backlog, self._numbers = _Backlog(settings.workers), itertools.count()
         failures = threads.Failures(wake=self._backlog.end)
         try:
-            started = list(map(self._start, range(config.scoring.workers)))
-            self._workers.collect(started)
-            (self._form,) = self._workers.collect([started[0].worker.call("form", returns=CallForm)])
+            started = list(map(self._start, range(settings.workers)))
+            self._workers.collect([each.started for each in started])
+            (self._form,) = self._workers.collect([started[0].call(RewardWorker.form)])
             for number, each in enumerate(started):
                 threads.start("feeder", self._feed, number, each, errors_to=failures)
         except BaseException:
@@ -154,27 +158,26 @@ class Scorer:
         self._backlog.end(RunError("the reward workers have been stopped"))
         self._workers.close()
 
-    def _start(self, number: int) -> Pending:
+    def _start(self, number: int) -> Remote[RewardWorker]:
         spec = Spec(
             f"reward worker {number}",
-            "shardwise.rl.rewards.worker:RewardWorker",
             sharing=self._settings.workers,
             guarded=self._name not in BUILT_IN,
         )
-        return self._workers.start(spec, self._name, self._settings, self._columns)
+        return self._workers.start(spec, RewardWorker, self._name, self._settings, self._columns)
 
-    def _feed(self, number: int, started: Pending) -> None:
+    def _feed(self, number: int, worker: Remote[RewardWorker]) -> None:
         """Keep one worker busy, until the backlog raises at its end."""
         room = self._settings.concurrency if self._form.concurrent else _MOST_AT_ONCE
         under_way: dict[int, _Job] = {}
         rows_held: set[int] = set()
         while True:
             jobs = self._within_one_call(self._backlog.take(room - len(under_way), wait=not under_way))
-            if not under_way and (started.worker.stopped or started.worker.process.ending()):
-                self._workers.stop(started.worker)
-                started, rows_held = self._start(number), set()
+            if not under_way and (worker.stopped or worker.process.ending()):
+                self._workers.stop(worker)
+                worker, rows_held = self._start(number), set()
                 try:
-                    self._workers.collect([started])
+                    self._workers.collect([worker.started])
                 except WorkerLostError as error:
                     for job in jobs:
                         self._fail(job, str(error))
@@ -183,7 +186,7 @@ class Scorer:
             rows_held = {job.task.row for job in jobs} or rows_held
             for job in jobs:
                 job.sent_at, under_way[job.task.number] = time.monotonic(), job
-            self._follow(started.worker.call("score", [job.task for job in jobs], rows, returns=Outcome), under_way)
+            self._follow(worker.stream(RewardWorker.score, [job.task for job in jobs], rows), under_way)
 
     def _within_one_call(self, jobs: list[_Job]) -> list[_Job]:
         """The first of the jobs; the others go back."""
@@ -199,7 +202,7 @@ class Scorer:
             nbytes += len(job.group.row.columns) + len(job.group.row.answer or "")
         return jobs
 
-    def _follow(self, call: Pending, under_way: dict[int, _Job]) -> None:
+    def _follow(self, call: Pending[Outcome], under_way: dict[int, _Job]) -> None:
         """Hand on a call's outcomes. If the worker is late or lost, nothing is under way afterwards."""
         concurrent, timeout = self._form.concurrent, self._settings.timeout
         patience = timeout + _GRACE_SECONDS if concurrent else timeout

@@ -5,6 +5,7 @@ import msgspec
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
+from shardwise.weights.sync.settings import SyncSettings
 
 
 class TrainerSetup(msgspec.Struct, frozen=True):
@@ -20,6 +21,8 @@ class TrainerSetup(msgspec.Struct, frozen=True):
     device: int = 0
     timeout: float = 60.0
     deterministic: bool = False
+    base: str = ""  # the model's hub name or folder, as the config has it
+    sync: SyncSettings = SyncSettings()
 
 
 class DeviceFacts(msgspec.Struct, frozen=True):

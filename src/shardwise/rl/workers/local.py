@@ -15,7 +15,7 @@ from shardwise.base.wire import Channel
 from shardwise.errors import RunError
 from shardwise.rl.workers import guard, serve
 from shardwise.rl.workers.messages import MAX_CALL_BYTES, PREEMPTION_SIGNALS
-from shardwise.rl.workers.workers import Spec
+from shardwise.rl.workers.remote import Spec
 
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
 _EXIT_SECONDS = 5.0

@@ -20,12 +20,12 @@ from typing import Any
 
 from shardwise.base import extras, threads
 from shardwise.base.wire import Channel
-from shardwise.config.sections import LaunchSettings
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.rl.workers.local import LocalProcess
 from shardwise.rl.workers.messages import MAX_CALL_BYTES
 from shardwise.rl.workers.preemption import PreemptedError, check_for_preemption
-from shardwise.rl.workers.workers import Spec
+from shardwise.rl.workers.remote import Spec
+from shardwise.rl.workers.settings import LaunchSettings
 from shardwise.weights.transport import address as addresses
 
 _BYTES_AT_ONCE = 1 << 20

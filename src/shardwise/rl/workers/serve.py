@@ -1,83 +1,61 @@
-"""A worker process: builds one object, and runs the driver's calls on it, in order, on the main thread."""
+"""A worker process: its connection to the driver, its signs of life, and its end."""
 
+import asyncio
 import ctypes
 import logging
 import os
-import pkgutil
 import queue
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, get_type_hints
+from collections.abc import Callable
+from typing import Any
 
-import msgspec
-
-from shardwise.base import memory, threads
+from shardwise.base import threads
 from shardwise.base.text import encodable
-from shardwise.base.wire import Channel, ConnectionLostError, Message, Refusal
-from shardwise.errors import RunError, ShardwiseError
+from shardwise.base.wire import Channel, ConnectionLostError, Message
+from shardwise.errors import ShardwiseError
 from shardwise.rl.workers import guard
 from shardwise.rl.workers import messages as m
-from shardwise.rl.workers.workers import Spec
+from shardwise.rl.workers.host import Host, Send
+from shardwise.rl.workers.remote import Spec
 
 _PR_SET_PDEATHSIG = 1
 _GUARDED = "guarded"
 
-Send = Callable[[Message], None]
 
+class _Inbox:
+    """Takes the driver's messages from the thread that listens to the main one."""
 
-class Host:
-    def __init__(self, name: str, entry: str, send: Send) -> None:
-        self._name, self._entry, self._send = name, entry, send
-        self._worker: Any = None
-        self._highest = memory.Peak()
+    def __init__(self) -> None:
+        self._messages: queue.SimpleQueue[m.ToWorker] = queue.SimpleQueue()
+        self._announce: Callable[[], object] = lambda: None
 
-    def answer(self, call: m.Call) -> None:
-        result, failure = None, None
-        try:
-            if isinstance(result := self._run(call), Iterator):
-                items, result = result, None
-                for item in items:
-                    self._send(m.Item(_encoded(item)))
-        except Exception as error:
-            refusal = Refusal.of(self._explain(error))
-            failure = Refusal(refusal.kind, encodable(refusal.text))
-        self._send(m.Answer(_encoded(result), failure, self._take_peak()))
+    def put(self, message: m.ToWorker) -> None:
+        self._messages.put(message)
+        self._announce()
 
-    def _run(self, call: m.Call) -> object:
-        if call.method == m.SNAPSHOT:
-            return self._snapshot()
-        kind = pkgutil.resolve_name(self._entry)
-        types = get_type_hints(getattr(kind, call.method)).values()
-        arguments = [msgspec.msgpack.decode(raw, type=each) for raw, each in zip(call.arguments, types, strict=False)]
-        if call.method != m.CONSTRUCT:
-            return getattr(self._worker, call.method)(*arguments)
-        self._worker = kind(*arguments)
-        return None
+    def hand_to(self, host: Host, failures: threads.Failures) -> None:
+        """Have `host` take every message, for as long as the process lives."""
+        host.take(self._messages.get())  # which builds the object
+        if not host.needs_event_loop:
+            while True:
+                host.take(self._messages.get())
 
-    def _explain(self, error: Exception) -> ShardwiseError:
-        if memory.is_exhausted(error):
-            self._take_peak()
-            return RunError(f"{self._name} ran out of memory: {error}\n{self._snapshot()}")
-        if isinstance(error, ShardwiseError):
-            return error
-        return RunError(f"{self._name} failed:\n{traceback.format_exc().rstrip()}")
+        def take_all() -> None:
+            try:
+                while not self._messages.empty():
+                    host.take(self._messages.get())
+            except ConnectionLostError as error:  # the loop would only log it
+                failures.record("answer", error)
 
-    def _take_peak(self) -> memory.Peak:
-        peak = memory.take_peak()
-        self._highest = self._highest.higher(peak)
-        return peak
-
-    def _snapshot(self) -> str:
-        if not hasattr(self._worker, "memory_holders"):
-            return ""
-        return memory.format_snapshot(
-            self._name, self._worker.memory_holders(), self._highest, *self._worker.memory_remainder
-        )
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        self._announce = lambda: loop.call_soon_threadsafe(take_all)
+        self._announce()
+        loop.run_forever()
 
 
 class _ToDriver(logging.Handler):
@@ -87,10 +65,6 @@ class _ToDriver(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._send(m.Notice(record.levelno, encodable(record.getMessage())))
-
-
-def _encoded(value: object) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.msgpack.encode(value))
 
 
 def _pass_on_to_no_child(handler: Callable[[int, Any], None], connection: socket.socket) -> None:
@@ -126,7 +100,7 @@ def main(descriptor: str, name: str, entry: str, guarded: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # also if a stuck call holds the interpreter
     os.set_inheritable(int(descriptor), False)
     channel, sending = Channel(socket.socket(fileno=int(descriptor)), "the driver", m.MAX_CALL_BYTES), threading.Lock()
-    calls: queue.SimpleQueue[m.Call] = queue.SimpleQueue()
+    inbox = _Inbox()
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def send(message: Message) -> None:
@@ -135,7 +109,7 @@ def main(descriptor: str, name: str, entry: str, guarded: str) -> None:
 
     def listen() -> None:
         while True:
-            calls.put(channel.receive(m.Call))
+            inbox.put(channel.receive(m.ToWorker))
 
     def beat() -> None:
         while True:
@@ -171,11 +145,10 @@ def main(descriptor: str, name: str, entry: str, guarded: str) -> None:
     threads.start("listen", listen, errors_to=failures)
     threads.start("beat", beat, errors_to=failures)
     threads.start("signals", pass_signals_on, errors_to=failures)
-    host = Host(name, entry, send)
+    host = Host(name, entry, send, failures)
     worker_pid = os.getpid()
     try:
-        while True:
-            host.answer(calls.get())
+        inbox.hand_to(host, failures)
     except ConnectionLostError as error:
         if os.getpid() != worker_pid:  # a fork in a reward function, which returned or raised `SystemExit`
             os._exit(0)

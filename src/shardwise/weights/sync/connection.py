@@ -1,10 +1,20 @@
 """An engine's subscription, which follows the publisher from one address to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import msgspec
 
 from shardwise.base import memory
-from shardwise.rl.generator.settings import Pulled
 from shardwise.weights.sync.subscriber import Subscriber
+
+
+class Pulled(msgspec.Struct, frozen=True):
+    bytes: int  # summed over the replica's ranks
+    rise: int  # of memory during the pull, on the rank where it rose most
+
+    @staticmethod
+    def together(parts: Sequence["Pulled"]) -> "Pulled":
+        return Pulled(sum(each.bytes for each in parts), max((each.rise for each in parts), default=0))
 
 
 class Connection:

@@ -13,7 +13,7 @@ from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
 from shardwise.rl.generator.builtin.scheduler import Decoder, sample
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.generator.engine import Finished
-from shardwise.rl.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup, Pulled
+from shardwise.rl.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup
 from shardwise.rl.model import norms, packed
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters, load_base
@@ -24,7 +24,7 @@ from shardwise.rl.records.rollout import Request, Sampling
 from shardwise.weights import device
 from shardwise.weights.adapters.huggingface import compute_buffers
 from shardwise.weights.adapters.module import materialise
-from shardwise.weights.sync.connection import Connection
+from shardwise.weights.sync.connection import Connection, Pulled
 from shardwise.weights.sync.subscriber import Subscriber
 
 _TOKENS_A_READ = 8  # on an accelerator; a CPU has nothing to wait for, and would pay for rows that have ended

@@ -1,0 +1,1 @@
+"""Episodes: an agent is an async function of a `Policy`."""

@@ -1,0 +1,129 @@
+"""One sequence to train on, with a value for each token in each of its columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwise.errors import InputError
+from shardwise.rl.records.arrays import Ids, Reals
+
+
+class Pieces(list[NDArray[Any]]):
+    """A column as the arrays that it is joined from. Those are a trajectory's own, so it costs no further memory."""
+
+
+def repeated(value: float, length: int) -> Reals:
+    """A read-only array of one value, which takes the memory of one."""
+    return np.ndarray(length, np.float32, np.float32(value).tobytes(), strides=(0,))
+
+
+class Datum:
+    """A sequence of token ids, the weight of each in the loss, and any further columns.
+
+    Entry i of every column is token i's: its log-probability is predicted from the tokens before it. So the first
+    token's weight is 0. Each column is an attribute, and may be changed or added as one, or as `datum["name"]`.
+
+    Args:
+        tokens: the ids.
+        weights: how much each token's loss counts; 0 for those that are only read.
+        images: the files of the images that the tokens have places for, in order.
+        columns: arrays as long as `tokens`, such as `advantages`. A number stands for every token.
+    """
+
+    tokens: Ids
+    weights: Reals
+    images: tuple[bytes, ...]
+    _columns: dict[str, NDArray[Any] | Pieces]
+
+    def __init__(
+        self, tokens: ArrayLike, weights: ArrayLike, *, images: Sequence[bytes] = (), **columns: ArrayLike
+    ) -> None:
+        vars(self).update(_columns={}, images=tuple(images))
+        for name, values in {"tokens": tokens, "weights": weights, **columns}.items():
+            self[name] = values
+
+    def __len__(self) -> int:
+        tokens = self._columns["tokens"]
+        return sum(map(len, tokens)) if isinstance(tokens, Pieces) else len(tokens)
+
+    @property
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """The columns beyond `tokens` and `weights`."""
+        return {name: self[name] for name in self.names if name not in ("tokens", "weights")}
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all its columns."""
+        return list(self._columns)
+
+    def read(self, name: str) -> NDArray[Any]:
+        """A column that the caller will not change, so the datum need not keep the joined array."""
+        column = self._columns[name]
+        return np.concatenate(column) if isinstance(column, Pieces) else column
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        column = self._columns[name] = self.read(name)
+        return column
+
+    def __setitem__(self, name: str, values: ArrayLike) -> None:
+        if isinstance(values, Pieces):
+            self._columns[name] = values
+        elif name == "tokens":
+            self._columns[name] = _checked_tokens(values)
+        else:
+            self._columns[name] = _checked_column(name, values, len(self))
+
+    def __getattr__(self, name: str) -> NDArray[Any]:
+        if name.startswith("_") or name not in self._columns:
+            raise AttributeError(f"this datum has no column {name}")
+        return self[name]
+
+    def __setattr__(self, name: str, values: Any) -> None:
+        if name == "images":
+            vars(self)[name] = tuple(values)
+        else:
+            self[name] = values
+
+    def __repr__(self) -> str:
+        return f"Datum({len(self)} tokens; {', '.join(self.names[1:])})"
+
+    def to_wire(self) -> object:
+        return self.images, {name: self.read(name) for name in self.names}
+
+    @classmethod
+    def from_wire(cls, value: Any) -> "Datum":
+        images, columns = value
+        return cls(images=images, **columns)
+
+
+def _as_numbers(name: str, values: Any) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"a datum's {name} must be numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"a datum's {name} must be numbers, not {array.dtype}")
+    return array
+
+
+def _checked_tokens(values: ArrayLike) -> Ids:
+    array = _as_numbers("tokens", values)
+    if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":
+        raise InputError(f"a datum's tokens must be one or more whole numbers, not {array.dtype} of {array.shape}")
+    if array.min() < 0 or array.max() > np.iinfo(np.int32).max:
+        raise InputError(f"a datum's tokens must be ids, and they reach from {array.min()} to {array.max()}")
+    return array.astype(np.int32, copy=False)
+
+
+def _checked_column(name: str, values: ArrayLike, length: int) -> Reals:
+    array = _as_numbers(name, values).astype(np.float32, copy=False)
+    if array.ndim == 0:
+        return np.full(length, array)
+    if array.shape != (length,):
+        raise InputError(f"a datum has {length} tokens, but its {name} has the shape {array.shape}")
+    return array

@@ -1,0 +1,123 @@
+"""An episode as a tree of spans: exactly the tokens that the engine read and sampled."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwise.errors import InputError
+from shardwise.rl.records.arrays import Ids, Reals, as_ids, as_reals
+from shardwise.rl.records.datum import Datum, Pieces, repeated
+from shardwise.rl.records.requests import Response
+
+
+class Span(msgspec.Struct, eq=False):
+    """Consecutive tokens that were either given to the model, or sampled from one version of it."""
+
+    parent: int | None  # the index of the span before it
+    turn: int  # which of the episode's replies it is, or leads to, from 0
+    tokens: Ids
+    logprobs: Reals | None = None  # None unless it was sampled, as is the version
+    version: int | None = None
+    experts: NDArray[np.int16] | None = None  # for a generator that tells which it chose
+    images: tuple[bytes, ...] = ()  # the files of those whose tokens are in it
+
+    def __post_init__(self) -> None:
+        self.tokens = as_ids(self.tokens)
+        if self.logprobs is not None:
+            self.logprobs = as_reals(self.logprobs)
+
+    @property
+    def sampled(self) -> bool:
+        return self.logprobs is not None
+
+
+class Trajectory(msgspec.Struct, eq=False):
+    """One episode. A span's ancestors, joined, are what the engine had read when it came to that span."""
+
+    spans: list[Span]  # each after its parent
+    messages: list[dict[str, Any]]  # the conversation that ends with the last reply, in OpenAI's form
+    reward: float | None  # None until it is scored
+    stop_reason: str  # eos, stop or length, of the last reply; or turns
+    completion: str = ""  # the text of the last reply
+    parts: dict[str, float] = {}  # of the reward, by name
+    tool_calls: int = 0
+    tool_errors: int = 0
+
+    @property
+    def tokens(self) -> Ids:
+        """All the sampled ids, in order."""
+        return np.concatenate([as_ids([]), *(span.tokens for span in self.spans if span.sampled)])
+
+    @property
+    def length(self) -> int:
+        """How many tokens were sampled."""
+        return sum(len(span.tokens) for span in self.spans if span.sampled)
+
+    @property
+    def version(self) -> int | None:
+        """The oldest weights that sampled any of it."""
+        return min((span.version for span in self.spans if span.version is not None), default=None)
+
+    @property
+    def turns(self) -> int:
+        return len({span.turn for span in self.spans if span.sampled})
+
+    @property
+    def leaves(self) -> list[int]:
+        """The indices of the spans that nothing follows."""
+        parents = {span.parent for span in self.spans}
+        return [index for index in range(len(self.spans)) if index not in parents]
+
+    def path(self, index: int) -> list[int]:
+        """The indices of a span's ancestors, from the root, and then its own."""
+        indices = [index]
+        while (parent := self.spans[indices[-1]].parent) is not None:
+            indices.append(parent)
+        return indices[::-1]
+
+    def data(self, advantage: ArrayLike = 0.0, *, weight: float = 1.0) -> list[Datum]:
+        """A datum for each leaf, with the columns `advantages` and `rollout_logprobs`.
+
+        Args:
+            advantage: one number, or one for each sampled token, in the order of `tokens`.
+            weight: of each sampled token. A span that several leaves share has it in the first only.
+        """
+        advantages = self._by_span(as_reals(advantage))
+        data = []
+        for leaf in self.leaves:
+            path = self.path(leaf)
+            trained = {index: advantages.pop(index) for index in path if index in advantages}
+            data.append(self._datum(path, trained, weight))
+        return data
+
+    def _by_span(self, advantage: Reals) -> dict[int, Reals]:
+        """The advantages of each sampled span, by its index."""
+        if advantage.shape not in ((), (self.length,)):
+            raise InputError(f"advantage must be a number, or one for each of the {self.length} sampled tokens")
+        rest = np.broadcast_to(advantage, self.length)
+        found = {}
+        for index, span in enumerate(self.spans):
+            if span.sampled:
+                found[index], rest = rest[: len(span.tokens)], rest[len(span.tokens) :]
+        return found
+
+    def _datum(self, path: list[int], trained: dict[int, Reals], weight: float) -> Datum:
+        tokens, weights, advantages, logprobs = Pieces(), Pieces(), Pieces(), Pieces()
+        for index in path:
+            span = self.spans[index]
+            zeros = repeated(0.0, len(span.tokens))
+            tokens.append(span.tokens)
+            weights.append(repeated(weight, len(span.tokens)) if index in trained else zeros)
+            advantages.append(trained.get(index, zeros))
+            logprobs.append(zeros if span.logprobs is None else span.logprobs)
+        images = [image for index in path for image in self.spans[index].images]
+        return Datum(tokens, weights, images=images, advantages=advantages, rollout_logprobs=logprobs)
+
+
+def add_reply(spans: list[Span], parent: int, turn: int, response: Response) -> None:
+    """Append a span for each of a reply's parts, the first of them after `parent`."""
+    for part in response.parts:
+        spans.append(Span(parent, turn, part.tokens, part.logprobs, part.version))
+        parent = len(spans) - 1

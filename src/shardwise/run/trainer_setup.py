@@ -1,0 +1,33 @@
+"""Start a trainer from the config."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shardwise.base.sizes import parse_budget
+from shardwise.config.sections import Config
+from shardwise.rl.trainer.messages import TrainerSetup
+from shardwise.rl.trainer.ranks import Trainer
+from shardwise.rl.workers.placement import Placement
+from shardwise.rl.workers.workers import Workers
+
+
+def start_trainer(workers: Workers, config: Config, model_folder: Path, placement: Placement) -> Trainer:
+    algorithm = config.algorithm
+    if algorithm.importance is None and config.rollout.ahead:
+        algorithm = replace(algorithm, importance="token")
+    setup = TrainerSetup(
+        model=replace(config.model, path=str(model_folder)),
+        trainer=config.trainer,
+        optim=config.optim,
+        algorithm=algorithm,
+        lora=config.lora,
+        offload_folder=config.trainer.offload.dir or config.run.dir,
+        budget=parse_budget(config.sync.budget),
+        seed=config.run.seed,
+        timeout=config.launch.timeout,
+        deterministic=config.run.deterministic,
+        base=config.model.path,
+        sync=config.sync,
+    )
+    return Trainer(workers, setup, placement, beside_generator=bool(config.rollout.ahead))
