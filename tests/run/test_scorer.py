@@ -30,7 +30,7 @@ from tests.sync.support import until
 BUILT_IN_WORKER = Spec("worker")
 
 
-def scorer_of(config, columns=None):
+def started_scorer(config, columns=None):
     return Scorer(config.reward, config.scoring, config.launch.timeout, columns)
 
 
@@ -40,7 +40,7 @@ def config_for(reward, **scoring):
 
 
 def scorer_of(function, **scoring):
-    return closing(scorer_of(config_for(f"{REWARDS}:{function}", **scoring)))
+    return closing(started_scorer(config_for(f"{REWARDS}:{function}", **scoring)))
 
 
 def submit(scorer, *completions, **row):
@@ -60,7 +60,7 @@ def test_a_reward_can_start_and_end_processes(function, total):
 def drive_until_killed(file, completion, passed):
     multiprocessing.current_process().daemon = False
     passed_from_python["<f>"] = rewards.starts_processes_and_sticks
-    scorer = scorer_of(config_for("<f>" if passed else f"{REWARDS}:starts_processes_and_sticks"))
+    scorer = started_scorer(config_for("<f>" if passed else f"{REWARDS}:starts_processes_and_sticks"))
     submit(scorer, completion, file=file)
     time.sleep(600)
 
@@ -122,7 +122,7 @@ def test_a_large_row_is_sent_once_and_a_call_stays_small(monkeypatch):
 
 def test_a_column_that_no_row_has_is_refused_at_the_start():
     with pytest.raises(InputError, match="missing a required argument: 'bonus'"):
-        scorer_of(config_for(f"{REWARDS}:progress"), ["prompt"])
+        started_scorer(config_for(f"{REWARDS}:progress"), ["prompt"])
 
 
 def raises(*_, **__):
@@ -131,7 +131,7 @@ def raises(*_, **__):
 
 def test_a_feeders_error_reaches_every_job(monkeypatch):
     monkeypatch.setattr(Scorer, "_follow", raises)
-    with closing(scorer_of(config_for("contains"))) as scorer:
+    with closing(started_scorer(config_for("contains"))) as scorer:
         for future in submit(scorer, "a", "b"):
             with pytest.raises(RunError, match=r"(?s)'feeder' failed.*on purpose"):
                 future.result(30)
@@ -148,7 +148,7 @@ def test_a_call_over_the_limit_says_so(monkeypatch):
 def test_an_error_in_reading_answers_reaches_the_waiter(monkeypatch):
     monkeypatch.setattr(Remote, "_receive", raises)
     with pytest.raises(RunError, match=r"(?s)'answers' failed.*on purpose"):
-        scorer_of(config_for("contains"))
+        started_scorer(config_for("contains"))
 
 
 def test_an_error_in_a_reward_task_reaches_the_waiter(monkeypatch):

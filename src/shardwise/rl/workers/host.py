@@ -27,8 +27,8 @@ class Host:
 
     @property
     def needs_event_loop(self) -> bool:
-        """Whether the object has been built, and has async methods."""
-        return bool(inspect.getmembers(type(self._worker), _is_async))
+        """Whether the object has been built, and has public async methods."""
+        return any(not name.startswith("_") for name, _ in inspect.getmembers(type(self._worker), _is_async))
 
     def take(self, message: m.ToWorker) -> None:
         """Answer a call, or start the task that will."""
