@@ -12,7 +12,7 @@ from tests.support.processes import run_ranks
 from tests.trainer.test_optimizer import advance, make
 
 PACKAGE, TESTS = Path(shardwise.__file__).parent, Path(__file__).parent
-OURS = {"threads.start", "threads.Pool", "threads.start_task"}
+OURS = {"threads.start", "threads.Pool", "threads.Loop", "threads.start_task"}
 OTHER_WAYS = {
     *("Thread", "Timer", "ThreadPool", "ThreadPoolExecutor", "ProcessPoolExecutor", "start_new_thread"),
     *("create_task", "ensure_future", "TaskGroup", "run_in_executor", "run_coroutine_threadsafe"),

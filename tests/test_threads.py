@@ -84,3 +84,14 @@ def test_work_that_ends_or_is_cancelled_is_no_failure():
         go.set()
     assert job.result(10) is True
     assert failures.first is None
+
+
+def test_closing_a_loop_ends_its_work_with_an_error():
+    loop = threads.Loop("helper")
+    assert loop.submit(asyncio.sleep(0, "done")).result(10) == "done"
+    endless = loop.submit(asyncio.sleep(1000))
+    loop.close()
+    with pytest.raises(RunError, match="the helper has been stopped"):
+        endless.result(10)
+    with pytest.raises(RunError, match="the helper has been stopped"):
+        loop.submit(asyncio.sleep(0))

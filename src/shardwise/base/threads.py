@@ -8,6 +8,7 @@ Whoever starts a thread, a pool or an asyncio task says where its errors go:
 
 import asyncio
 import concurrent.futures
+import contextlib
 import enum
 import threading
 import traceback
@@ -18,6 +19,7 @@ from typing import Any, Final, TypeVar
 from shardwise.errors import RunError, ShardwiseError
 
 Result = TypeVar("Result")
+_LOOP_END_SECONDS = 5.0
 
 
 class _Awaited(enum.Enum):
@@ -111,6 +113,58 @@ class Pool(concurrent.futures.ThreadPoolExecutor):
         future = super().submit(work, *arguments, **keywords)
         _route(self._name, future, self._errors_to)
         return future
+
+
+class Loop:
+    """An event loop on a thread of its own. Each piece of work has a future, which gets its error."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._name = name
+        self._lock = threading.Lock()
+        self._closed = False
+        self._thread = start(name, self._run, errors_to=RESULT)
+
+    def submit(self, work: Coroutine[Any, Any, Result]) -> concurrent.futures.Future[Result]:
+        """Run `work`, after all that was submitted before it has begun. Cancelling the future cancels it."""
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise self._stopped()
+            return asyncio.run_coroutine_threadsafe(self._until_closed(work), self.loop)
+
+    def close(self) -> None:
+        """Cancel all work. Whoever waits for some gets a `RunError`."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(_LOOP_END_SECONDS)
+
+    async def _until_closed(self, work: Coroutine[Any, Any, Result]) -> Result:
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if self._closed:
+                raise self._stopped() from None
+            raise
+
+    def _run(self) -> None:
+        self.loop.run_forever()
+        self.loop.run_until_complete(self._cancel_all())
+        self.loop.close()
+
+    async def _cancel_all(self) -> None:
+        await asyncio.sleep(0)  # a task that is cancelled before its first step could not say why
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=_LOOP_END_SECONDS)
+
+    def _stopped(self) -> RunError:
+        return RunError(f"the {self._name} has been stopped")
 
 
 def start_task(

@@ -35,7 +35,7 @@ class Host:
         if isinstance(message, m.Cancel):
             if task := self._tasks.get(message.id):
                 # Queued behind the task's first step: one that is cancelled before it would never answer.
-                task.get_loop().call_soon(task.cancel)
+                task.get_loop().call_soon_threadsafe(task.cancel)
         elif _is_async(getattr(self._worker, message.method, None)):
             work = self._answer_async(message)
             self._tasks[message.id] = threads.start_task("answer", work, errors_to=self._failures)
