@@ -42,6 +42,18 @@ class RunError(ShardwiseError, RuntimeError):
     """A worker or a reward function failed during a training run."""
 
 
+class LimitError(ShardwiseError, RuntimeError):
+    """An episode asked for a reply past `agent.max_turns`, or with no room left in the context."""
+
+
+class StoreError(ShardwiseError, OSError):
+    """Object storage failed or refused a request. As with a file, each caller says what that means for its work."""
+
+
+class MissingObjectError(StoreError, FileNotFoundError):
+    """The store answered, and has no such object."""
+
+
 def listed(items: Sequence[object], most: int = 8) -> str:
     """Join items for a message, counting those that do not fit."""
     shown = ", ".join(map(str, items[:most]))

@@ -5,9 +5,12 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import orjson
 
 from shardwise.errors import InputError, RunError, listed
 from shardwise.journal.lock import FolderLock
@@ -16,6 +19,14 @@ METRICS, VALIDATION, MODEL = "metrics.jsonl", "validation.jsonl", "model"
 HIGHLIGHTS = "samples/highlights.jsonl"
 KEPT_ORIGINAL = f"{MODEL}/.weights"
 CONFIG, ORIGIN = "config.yaml", "origin.json"
+
+_ENCODING = (
+    orjson.OPT_APPEND_NEWLINE
+    | orjson.OPT_NON_STR_KEYS
+    | orjson.OPT_PASSTHROUGH_DATACLASS
+    | orjson.OPT_PASSTHROUGH_DATETIME
+    | orjson.OPT_SERIALIZE_NUMPY
+)
 
 Line = dict[str, Any]
 
@@ -60,38 +71,43 @@ class RunFolder:
                 path.unlink()
 
     def lines(self, name: str) -> list[Line]:
-        """A last line that a kill cut short is left out."""
-        text = ""
+        """The lines of a JSON Lines file. A last one that a kill cut short is left out."""
+        content = b""
         with naming_failures("read", self.path / name), contextlib.suppress(FileNotFoundError):
-            text = (self.path / name).read_text()
+            content = (self.path / name).read_bytes()
         lines = []
-        for number, line in enumerate(text.split("\n")[:-1], 1):
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
             try:
-                lines += [json.loads(line)] if line.strip() else []
+                if line.strip():
+                    lines.append(json.loads(line))
             except ValueError:
                 raise InputError(f"{self.path / name}, line {number}: not valid JSON; mend or remove it") from None
         return lines
 
     def append(self, name: str, line: Line) -> None:
         self.lock.check()
-        with naming_failures("write", self.path / name), (self.path / name).open("a") as file:
-            file.write(_encode(line))
+        with naming_failures("write", self.path / name), (self.path / name).open("ab") as file:
+            file.write(encode_line(line))
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of the metrics
 
-    def write_lines(self, name: str, lines: list[Line]) -> None:
-        self.write(name, "".join(map(_encode, lines)))
+    def write_lines(self, name: str, lines: Iterable[Line]) -> None:
+        """Replace a JSON Lines file, holding one line in memory at a time."""
+        self.write_parts(name, map(encode_line, lines))
 
     def write(self, name: str, text: str) -> None:
-        """All or nothing."""
+        self.write_parts(name, [text.encode(errors="backslashreplace")])
+
+    def write_parts(self, name: str, parts: Iterable[bytes]) -> None:
+        """Replace a file with all of these bytes, or leave it as it was."""
         self.lock.check()
         path = self.path / name
         partial = path.with_name(f".{path.name}.partial")
         with naming_failures("write", path):
             path.parent.mkdir(exist_ok=True)
             try:
-                with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                    file.write(text)
+                with partial.open("wb") as file:
+                    file.writelines(parts)
                     file.flush()
                     os.fsync(file.fileno())
                 partial.replace(path)
@@ -99,7 +115,26 @@ class RunFolder:
                 partial.unlink(missing_ok=True)
 
 
-def _encode(line: Line) -> str:
-    """JSON has no NaN."""
-    finite = {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in line.items()}
-    return json.dumps(finite, default=str) + "\n"
+def encode_line(line: Line) -> bytes:
+    """One line of JSON, in UTF-8. Arrays become lists, numbers that are not finite null, and unknown types text."""
+    try:
+        return orjson.dumps(line, default=_plain, option=_ENCODING)
+    except orjson.JSONEncodeError:  # it refuses lone surrogates, and integers of more than 64 bits
+        return json.dumps(_plain(line)).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """The value in JSON's own types."""
+    match value:
+        case np.ndarray() | np.generic():
+            return _plain(value.tolist())
+        case dict():
+            return {key: _plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return [_plain(each) for each in value]
+        case float():
+            return float(value) if math.isfinite(value) else None
+        case str() | int() | None:
+            return value
+        case _:
+            return str(value)
