@@ -54,6 +54,10 @@ class MissingObjectError(StoreError, FileNotFoundError):
     """The store answered, and has no such object."""
 
 
+class TruncatedObjectError(StoreError):
+    """An object ends before the range that was asked for."""
+
+
 def listed(items: Sequence[object], most: int = 8) -> str:
     """Join items for a message, counting those that do not fit."""
     shown = ", ".join(map(str, items[:most]))
