@@ -60,16 +60,16 @@ class _InHalves:
 
 def during_the_copy(subscriber, action):
     """Run `action` in the next pull, while the lease is held and the weights are half written."""
-    filler_for, pending = subscriber._filler_for, [action]
+    filler_for, pending = subscriber._feed._filler_for, [action]
 
     def once(lease):
-        del subscriber._filler_for
+        del subscriber._feed._filler_for
         filler = filler_for(lease)
         opener = filler._opener
         filler._opener = lambda holder, reader: _InHalves(opener(holder, reader), pending)
         return filler
 
-    subscriber._filler_for = once
+    subscriber._feed._filler_for = once
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def test_a_reader_that_is_back_before_its_old_connection_ends_counts_once():
     with Pair() as pair:
         pair.push(1)
         pair.subscriber.pull()
-        session = pair.subscriber._session
+        session = pair.subscriber._feed._session
         with contextlib.closing(session._channel):  # the catalog has not noticed
             session._channel = None
             pair.subscriber.pull()

@@ -57,7 +57,7 @@ def spoil(how):
     if how == "weights":
         kept.state["matrix"][0].tensor[5, 5] += 1
     else:
-        kept.subscriber._relay[0].close()
+        kept.subscriber._feed._relay[0].close()
 
 
 @pytest.mark.parametrize("how", ["weights", "server"])

@@ -117,9 +117,9 @@ def read_with_new_agents():
             publisher.push(version)
             subscriber.pull(version)
             assert torch.equal(target, source)
-            names.add(subscriber._reader.nixl_agent.api.name)
-            subscriber._disconnect()
-            agent, subscriber._reader.nixl_agent = subscriber._reader.nixl_agent, None
+            names.add(subscriber._feed._reader.nixl_agent.api.name)
+            subscriber._feed._disconnect()
+            agent, subscriber._feed._reader.nixl_agent = subscriber._feed._reader.nixl_agent, None
             if agent:
                 agent.close()
     return len(names)

@@ -12,7 +12,8 @@ from shardwise.weights.adapters.describe import Description
 from shardwise.weights.layout import Holding
 from shardwise.weights.sync import messages as m
 from shardwise.weights.sync.relay import Detour
-from shardwise.weights.sync.transfer import Round, Stage, Transfer
+from shardwise.weights.sync.rounds import Round
+from shardwise.weights.sync.transfer import Stage, Transfer
 from shardwise.weights.transport.choose import Opener
 from shardwise.weights.transport.delta import DeltaLink
 from shardwise.weights.transport.proof import ChecksumError, ProofLink
@@ -73,10 +74,6 @@ class Filler:
         """Before the reader's memory moves or is unmapped."""
         self._drop_detour()
         self._transfer.release_targets()
-
-    def drop_rounds(self) -> None:
-        """Let go of the scratch memory, until `aim_at` brings new."""
-        self._transfer.rounds = []
 
     def aim_at(self, description: Description, rounds: list[Round]) -> None:
         """After it has moved."""

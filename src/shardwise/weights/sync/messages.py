@@ -11,6 +11,7 @@ from shardwise.weights.transport.address import Endpoint
 from shardwise.weights.transport.protocol import Index, Seconds
 
 Mode = Literal["staged", "direct"]
+Outcome = Literal["copied", "untouched", "broken"]
 Name = Annotated[str, msgspec.Meta(max_length=256)]
 SLOTS: dict[Mode, int] = {"staged": 2, "direct": 1}
 
@@ -133,7 +134,7 @@ class Lease(Message, frozen=True, tag="Lease"):
 
 
 class Release(Message, frozen=True, tag="Release"):
-    outcome: Literal["copied", "untouched", "broken"]
+    outcome: Outcome
 
 
 class Released(Message, frozen=True, tag="Released"):

@@ -15,7 +15,7 @@ from shardwise.errors import InputError, LayoutError
 from shardwise.weights import device
 from shardwise.weights.adapters.describe import Description, cut
 from shardwise.weights.layout import Box, Piece
-from shardwise.weights.sync.transfer import Round
+from shardwise.weights.sync.rounds import Round
 
 _MOST_SCRATCH_BYTES = 64 << 20
 _FP8 = ("float8_e4m3fn", "float8_e5m2")

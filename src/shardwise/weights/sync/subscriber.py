@@ -1,17 +1,15 @@
 """The generator's side of a weight sync."""
 
-import contextlib
 import itertools
 import os
 import socket
-import time
+import threading
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
 import torch.distributed as dist
 
-from shardwise.base import extras
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.errors import DeadlineError, InputError, SyncError
 from shardwise.weights import device
@@ -19,18 +17,12 @@ from shardwise.weights.adapters.describe import Rename
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.adapters.watch import WatchedState
 from shardwise.weights.sync import arguments, quantise
-from shardwise.weights.sync import messages as m
-from shardwise.weights.sync import relay as relaying
-from shardwise.weights.sync.client import CatalogClient
-from shardwise.weights.sync.filling import Filler, Tally
-from shardwise.weights.sync.transfer import Links, Round, Transfer
-from shardwise.weights.transport import address as addresses
+from shardwise.weights.sync.feed import Feed, Wanted
+from shardwise.weights.sync.live import LiveFeed
+from shardwise.weights.sync.messages import Stamp
+from shardwise.weights.sync.rounds import StateWithRounds, devices_of
 from shardwise.weights.transport.choose import TRANSPORTS
-from shardwise.weights.transport.lanes import Lanes
-from shardwise.weights.transport.protocol import Reader
-from shardwise.weights.transport.server import Server
 
-_LEAST_PATIENCE = 5.0
 _made = itertools.count()
 
 
@@ -78,30 +70,24 @@ class Subscriber:
         group: dist.ProcessGroup | None = None,
     ) -> None:
         arguments.one_of("transport", transport, TRANSPORTS)
-        if (transport == "group") != (group is not None):
-            raise InputError('group= and transport="group" go together')
-        if transport == "nixl":
-            extras.require("nixl", "nixl", 'transport="nixl"')
-        self._transport, self._delta, self._verify, self._group = transport, delta, verify or delta, group
         self._budget = parse_budget(budget)
-        self._name = str(name or f"{socket.gethostname()}:{os.getpid()}:{next(_made)}")[:256]
-        self._catalog = addresses.parse(address)
-        self._interface_ip = addresses.interface_ip(interface) if interface else None
-        self._secret = addresses.secret_for(secret, self._catalog[0], self._interface_ip)
-        self._watched = WatchedState(state, rename)
-
-        self._holds: m.Stamp | None = None
-        self._attempt = 0
+        self._feed: Feed = LiveFeed(
+            address,
+            transport=transport,
+            delta=delta,
+            verify=verify,
+            relay=relay,
+            name=str(name or f"{socket.gethostname()}:{os.getpid()}:{next(_made)}")[:256],
+            secret=secret,
+            interface=interface,
+            group=group,
+        )
+        self._state, self._watched = state, WatchedState(state, rename)
+        self._holds: Stamp | None = None
         self._closed = False
-        self._filler: Filler | None = None
-        self._planned_for: tuple[str, int] | None = None
-        self._gate = relaying.RelayGate() if relay else None
-        self._relay: tuple[Server, m.Offer] | None = None
-        self._rounds: list[Round] = []
-        self._wanted: object = None  # all that the plan and the buffers depend on
+        self._one_at_a_time = threading.RLock()  # a fetch may come from another thread
+        self._aimed_at: int | None = None  # the generation of the state that the feed writes to
         self._follow_state()
-        self._session = CatalogClient(self._catalog, self._secret, self._introduce, self._relay_offer)
-        self._session.join_if_there()
 
     @property
     def version(self) -> int | None:
@@ -118,37 +104,30 @@ class Subscriber:
 
         `timeout` limits the wait for the version, and how long the transfer may then stand still.
         """
-        if self._closed:
-            raise InputError("this Subscriber is closed")
-        if version is not None or exact:
-            version = arguments.whole_number("version", version)
-        timeout = arguments.seconds("timeout", timeout)
-        if self._relay:
-            self._relay[0].check()
-        self._watched.refresh()
-        if self._generation != self._watched.generation:
-            self._suspend()
-            self._follow_state()
-        self._reader.patience = self._session.patience = max(timeout, _LEAST_PATIENCE)
-        self._attempt += 1
-        try:
-            base = self._holds if self._delta else None
-            lease = self._session.acquire(m.Acquire(version, bool(exact), timeout, base, self._attempt))
-            started = time.perf_counter()
-            tally = self._copy_under(lease)
-        finally:
-            if self._gate:
-                self._gate.finish(self._attempt, self._holds)
-        seconds, transport = time.perf_counter() - started, "+".join(sorted(tally.transports)) or "none"
-        return PullReport(lease.stamp.version, tally.bytes, seconds, transport, tally.delta, self._verify)
+        with self._one_at_a_time:
+            self._check_open()
+            self._watched.refresh()
+            if self._aimed_at != self._watched.generation:
+                self._follow_state()
+            return self._write(self._wanted(version, exact, timeout))
+
+    def fetch(self, version: int | None = None, *, exact: bool = False, timeout: float = 60.0) -> int:
+        """Wait for a version as `pull` does, and receive as much of it as fits the budget. Returns that version.
+
+        No weight is read or written, so it may run on another thread while the engine serves.
+        A `pull` of the same version then has less to do. Other calls wait for a fetch that is under way.
+        """
+        with self._one_at_a_time:
+            self._check_open()
+            if self._aimed_at is None:
+                raise InputError("nothing can be fetched for weights that have lost their memory; pull first")
+            return self._feed.fetch(self._wanted(version, exact, timeout)).version
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._session.close()
-            self._stop_relaying()
-            self._stop_reading()
-            self._rounds = []
+        with self._one_at_a_time:
+            if not self._closed:
+                self._closed = True
+                self._feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,105 +135,53 @@ class Subscriber:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _copy_under(self, lease: m.Lease) -> Tally:
-        touched = False
-        try:
-            filler = self._filler_for(lease)
-            filler.prepare(lease)
-            device.synchronize(self._reader.devices)  # the engine may still be reading its weights
-            touched, self._holds = True, None
-            self._begin_writing()
-            if self._gate:
-                self._gate.shut()
-            tally = filler.fill(lease)
-            revoked = self._session.release(m.Release("copied"))
-        except BaseException as error:
-            self._disconnect()
-            revoked = None
-            with contextlib.suppress(SyncError):
-                revoked = self._session.release(m.Release("broken" if touched else "untouched"))
-            if not touched or not isinstance(error, SyncError):
-                raise
-            if not revoked:
-                kind = DeadlineError if isinstance(error, DeadlineError) else SyncError
-                raise kind(_not_whole(lease, str(error))) from error
-        if revoked:
-            raise SyncError(_not_whole(lease, f"the lease was revoked, as {revoked}"))
-        self._holds = lease.stamp
-        return tally
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("this Subscriber is closed")
 
-    def _filler_for(self, lease: m.Lease) -> Filler:
-        if self._filler is None or self._planned_for != (lease.stamp.life, lease.epoch):
-            self._disconnect()
-            self._filler = None
-            ranks, directory = self._session.ranks()
-            links = Links(ranks, self._reader)
-            transfer = Transfer(links, directory, self._watched.description, self._rounds, self._session.number)
-            self._filler = Filler(transfer, TRANSPORTS[self._transport], self._session.pieces_of, verify=self._verify)
-            self._planned_for = lease.stamp.life, lease.epoch
-        return self._filler
+    def _wanted(self, version: int | None, exact: bool, timeout: float) -> Wanted:
+        if version is not None or exact:
+            version = arguments.whole_number("version", version)
+        return Wanted(version, bool(exact), arguments.seconds("timeout", timeout), self._holds)
+
+    def _write(self, wanted: Wanted) -> PullReport:
+        writing: Stamp | None = None
+
+        def begin_writing(stamp: Stamp) -> None:
+            nonlocal writing
+            device.synchronize(self._devices)  # the engine may still be reading its weights
+            writing, self._holds = stamp, None
+            if isinstance(self._state, StateWithRounds):
+                self._state.begin()
+
+        try:
+            arrival = self._feed.pull(wanted, begin_writing)
+        except SyncError as error:
+            if writing is None:
+                raise
+            kind = DeadlineError if isinstance(error, DeadlineError) else SyncError
+            raise kind(
+                f"the pull of version {writing.version} failed, and the weights are not whole until the next: {error}"
+            ) from error
+        self._holds = arrival.stamp
+        return PullReport(arrival.stamp.version, *arrival[1:])
 
     def _follow_state(self) -> None:
-        """Set up for where the tensors are now. If they have only moved, the plan, links and buffers are kept."""
+        """Set up for where the tensors are now."""
+        self._suspend()  # first, so that two scratch buffers never exist together
         description = self._watched.description
         description.check_writable()
-        self._rounds = []
-        if self._filler:
-            self._filler.drop_rounds()  # so that two scratch buffers never exist together
-        self._rounds, scratch_bytes = self._plan_rounds()
-        devices = device.accelerators([*description.views, *(view for each in self._rounds for view in each.landings)])
-        wanted = description.pieces, list(description.quantised), [each.pieces for each in self._rounds], devices
-        if wanted != self._wanted:
-            if self._wanted is not None:
-                self._stop_reading()
-            lanes = Lanes(self._budget - scratch_bytes, devices)
-            self._reader = Reader(
-                self._secret, self._catalog[0], lanes, devices, _LEAST_PATIENCE, self._group, self._interface_ip
-            )
-        elif self._filler:
-            self._filler.aim_at(description, self._rounds)
-        self._wanted, self._generation = wanted, self._watched.generation
-
-    def _plan_rounds(self) -> tuple[list[Round], int]:
-        """What cannot be written in place, and the part of the budget that it takes."""
-        description = self._watched.description
-        return quantise.rounds(description, self._budget), quantise.scratch_bytes(description, self._budget)
-
-    def _begin_writing(self) -> None:
-        """Called once the version is leased and its holders are reached, before the first write of a pull."""
-
-    def _introduce(self) -> m.JoinAsReader:
-        return m.JoinAsReader(self._name, self._transport, self._holds)
-
-    def _relay_offer(self, own_ip: str) -> m.Offer | None:
-        if self._gate and not self._relay:
-            ip = self._interface_ip or own_ip
-            self._relay = relaying.serve(self._watched.description, self._gate, ip, self._secret)
-        return self._relay[1] if self._relay else None
-
-    def _disconnect(self) -> None:
-        if self._filler:
-            self._filler.close()
+        if isinstance(self._state, StateWithRounds):
+            rounds, scratch_bytes = self._state.rounds(self._budget)
+        else:
+            rounds = quantise.rounds(description, self._budget)
+            scratch_bytes = quantise.scratch_bytes(description, self._budget)
+        self._devices = devices_of(description, rounds)
+        self._feed.aim_at(description, rounds, self._budget - scratch_bytes)
+        self._aimed_at = self._watched.generation
 
     def _suspend(self) -> None:
         """Let go of every address in the state's memory, which is about to be freed or has moved."""
-        self._holds = None
-        self._stop_relaying()
-        if self._filler:
-            self._filler.release_targets()
-
-    def _stop_relaying(self) -> None:
-        if self._gate:
-            self._gate.finish(self._attempt, None)
-        if self._relay:
-            self._relay[0].close()
-        self._relay = None
-
-    def _stop_reading(self) -> None:
-        self._disconnect()
-        self._reader.close()
-        self._filler = None
-
-
-def _not_whole(lease: m.Lease, cause: str) -> str:
-    return f"the pull of version {lease.stamp.version} failed, and the weights are not whole until the next: {cause}"
+        with self._one_at_a_time:
+            self._holds = self._aimed_at = None
+            self._feed.release_targets()

@@ -1,28 +1,17 @@
 """A reader's plan against one set of holders, with the links that carry it out. Made once, run at every pull."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
-
-import torch
 
 from shardwise.errors import LayoutError
 from shardwise.weights import device
 from shardwise.weights.adapters.describe import Description
-from shardwise.weights.layout import Copy, Directory, Piece, plan
+from shardwise.weights.layout import Copy, Directory, plan
+from shardwise.weights.sync.rounds import Round
 from shardwise.weights.transport.choose import Opener
 from shardwise.weights.transport.packing import Read
 from shardwise.weights.transport.protocol import Holder, Link, Reader, Snapshot, Task
-
-
-class Round(NamedTuple):
-    """Pieces that land in scratch memory, which `finish` empties before the next round uses it."""
-
-    pieces: list[Piece]
-    landings: list[torch.Tensor]
-    finish: Callable[[], None]
-    begin: Callable[[], None] = lambda: None
 
 
 class Links:
@@ -112,12 +101,15 @@ class Transfer:
             staged[stage_of[copy.target]].append(copy)
         self.plain_copies = [copy._replace(target=plain[copy.target]) for copy in staged[0]]
         self._round_copies = staged[1:]
-        self.aim_at(description, rounds)
+        self._make_stages(description, rounds, target)
 
     def aim_at(self, description: Description, rounds: list[Round]) -> None:
         """Write to this memory from now on. It must have the pieces that were planned for."""
         target = _all_targets(description, rounds)
         assert target.pieces == self._pieces
+        self._make_stages(description, rounds, target)
+
+    def _make_stages(self, description: Description, rounds: list[Round], target: Description) -> None:
         self.description = description
         self.plain = Stage(self.links, description, self.plain_copies)
         self.rounds = [
@@ -127,6 +119,7 @@ class Transfer:
     def release_targets(self) -> None:
         """Hold no address in the reader's memory, but keep the plan and what is mapped of the holders'."""
         self._forget_tasks()
+        self.rounds = []
         self.links.release_targets()
 
     def disconnect(self) -> None:
