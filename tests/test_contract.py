@@ -25,7 +25,7 @@ SIGNATURES = {
     "BlockScaled": "weight scale block",
     "MegatronModel": "model config",
     "flat_shards": "flat shape start within",
-    "train": "config * reward",
+    "train": "config * reward tools environment rollout",
     "load": "state path * budget rename device",
     "save": "path * model optimizer scheduler state extra budget background group timeout",
     "restore": "path * model optimizer scheduler state budget group timeout",

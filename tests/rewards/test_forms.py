@@ -8,7 +8,7 @@ from trl import rewards as by_trl
 from shardwise import InputError
 from shardwise.rl.data import values
 from shardwise.rl.rewards import verl
-from shardwise.rl.rewards.messages import Moment, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.messages import Completion, Moment, RewardCall, Score, SharedRow
 from shardwise.rl.rewards.settings import ScoringSettings
 from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
 
@@ -18,8 +18,9 @@ NAN = float("nan")
 
 def outcomes_of(worker, completions, row=ROW, source="sums"):
     """A score or a failure for each completion."""
+    completions = [Completion(each, np.array([7, 7, 7])) if isinstance(each, str) else each for each in completions]
     batches = [completions] if worker.form().batched else [[each] for each in completions]
-    tasks = [RewardCall(at, 0, each, [(7, 7, 7)] * len(each), Moment(3, 10, 4)) for at, each in enumerate(batches)]
+    tasks = [RewardCall(at, 0, each, Moment(3, 10, 4)) for at, each in enumerate(batches)]
     found = list(worker.score(tasks, {0: SharedRow(values.encode(row), "3", source)}))
     while len(found) < len(tasks):
         found += worker.score([], {})

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,9 @@ from typing import Any
 from shardwise.errors import InputError
 
 Function = Callable[..., Any]
+
+passed_from_python: dict[str, Any] = {}
+"""Objects by the `<name>` that a config has for them. A worker forked from the driver finds them here, unpickled."""
 
 
 def load(key: str, reference: str) -> Function:
@@ -31,18 +35,50 @@ def load(key: str, reference: str) -> Function:
 
 def load_several(key: str, reference: str) -> Function | Sequence[Function]:
     """A function, or a list of them."""
-    file, _, name = reference.rpartition(":")
-    module = _import(key, file)
-    found: Function | Sequence[Function] = getattr(module, name, ())
-    if not are_functions(found):
-        nearest = get_close_matches(name, [each for each, value in vars(module).items() if callable(value)], n=1)
-        raise InputError(f"{key}: {file} has no function {name}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+    found: Function | Sequence[Function] = load_each(key, [reference], "function", are_functions)[0]
     return found
+
+
+def load_each(key: str, references: Sequence[str], noun: str, fits: Callable[[object], bool]) -> list[Any]:
+    """What each reference names, which must be a `noun` that `fits`. A file is run once, so they share its state."""
+    modules: dict[str, ModuleType] = {}
+    found = []
+    for reference in references:
+        if reference in passed_from_python:
+            found.append(passed_from_python[reference])
+            continue
+        file, _, name = reference.rpartition(":")
+        if file not in modules:
+            modules[file] = _import(key, file)
+        value = getattr(modules[file], name, None)
+        if not fits(value):
+            nearest = get_close_matches(name, [each for each, other in vars(modules[file]).items() if fits(other)], n=1)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            raise InputError(f"{key}: {file} has no {noun} {name}{hint}")
+        found.append(value)
+    return found
+
+
+def name_of(function: object) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def is_async(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def are_functions(value: object) -> bool:
     """Whether it is one, or a list of them."""
     return callable(value) or (isinstance(value, list | tuple) and len(value) > 0 and all(map(callable, value)))
+
+
+def are_factories(value: object) -> bool:
+    """Whether it is a class or a function, or a mapping of names to them."""
+    return callable(value) or (isinstance(value, dict) and are_functions(list(value.values())))
 
 
 def describe_failure(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from shardwise.base import extras
+from shardwise.base.plugins import passed_from_python
 from shardwise.config.sections import Config
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES
@@ -32,6 +33,8 @@ def check_settings(config: Config) -> None:
         > rollout.max_new_tokens,
         "algorithm.filter_by needs a rollout.n above 1, as a group of one never varies": algorithm.filter_by
         and rollout.n == 1,
+        f"{' and '.join(config.agent.named)} exclude each other; set only one": len(config.agent.named) > 1,
+        "algorithm.loss=sft samples nothing, so it takes no agent": algorithm.loss == "sft" and config.agent.named,
         "val.every is set, but data.val is not": config.val.every and not config.data.val,
         "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
         % (trainer.tp * trainer.replicas),
@@ -54,6 +57,11 @@ def check_settings(config: Config) -> None:
         vllm_checks.check_settings(generator.engine_args, rollout.temperature, config.val.temperature)
     _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
     _check_function("algorithm.loss", algorithm.loss, LOSSES)
+    for key, references in config.agent.named.items():
+        for reference in references:
+            if ":" not in reference and not reference.startswith("<"):
+                form = "file.py:Class" if key == "agent.environment" else "file.py:function"
+                raise InputError(f"{key}: {reference!r} is not of the form {form}")
     if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo"):
         log.warning("with rollout.n=1 every advantage is 0, so rewards cannot teach the model anything")
 
@@ -74,23 +82,25 @@ def check_run_dir(path: str) -> None:
         raise InputError(f"run.dir: cannot write to {path}: {nearest} may not be written")
 
 
-def check_surroundings(config: Config, passed_reward: str | None = None) -> None:
+def check_surroundings(config: Config) -> None:
     """That the files are there, and the extras installed."""
-    if config.reward != passed_reward:
-        if config.reward.startswith("<"):
-            raise InputError(
-                f"reward: {config.reward} was passed from Python; pass it again, or name a file.py:function"
-            )
+    files = []
+    for key, references in config.functions.items():
+        for reference in references:
+            if reference in passed_from_python:
+                continue
+            if reference.startswith("<"):
+                raise InputError(
+                    f"{key}: {reference} was passed from Python; pass it again, or name a file.py:function"
+                )
+            files.append((key, reference.rpartition(":")[0]))
+    if config.reward not in passed_from_python:
         _check_function("reward", config.reward, [*BUILT_IN, verl.NAME])
-    functions = {
-        "reward": config.reward,
-        "algorithm.advantage": config.algorithm.advantage,
-        "algorithm.loss": config.algorithm.loss,
-    }
-    files = {key: value.rpartition(":")[0] for key, value in functions.items()}
-    files["data.template"] = "" if config.data.template in ("model", "raw") else config.data.template
-    files["generator.python"] = config.generator.python or "" if config.launch.backend == "local" else ""
-    for key, file in files.items():
+    if config.data.template not in ("model", "raw"):
+        files.append(("data.template", config.data.template))
+    if config.generator.python and config.launch.backend == "local":
+        files.append(("generator.python", config.generator.python))
+    for key, file in files:
         if file and not os.path.isfile(file):
             raise InputError(f"{key}: there is no file {file}")
     for key, sources in (("data.train", config.data.train), ("data.val", config.data.val)):

@@ -43,17 +43,20 @@ class _Given(NamedTuple):
     where: str
 
 
-def parse(arguments: Sequence[str]) -> Config:
+def parse(arguments: Sequence[str], *, needs_data: bool = True) -> Config:
     """`[CONFIG.yaml] [key=value ...]`; an argument overrides the file."""
-    config = build(read_arguments(arguments))
+    config = build(read_arguments(arguments), needs_data=needs_data)
     checks.check_surroundings(config)
     return config
 
 
-def parse_given(given: Mapping[str, Any] | str | os.PathLike[str], passed_reward: str | None) -> Config:
+def parse_given(
+    given: Mapping[str, Any] | str | os.PathLike[str], passed: Mapping[str, Any] | None, *, needs_data: bool = True
+) -> Config:
+    """A mapping or a YAML file. `passed` has, by key, the names of objects from Python, which override it."""
     values = read_mapping(given) if isinstance(given, Mapping) else _read_file(given)
-    config = build(paths.resolve(values, Path()) | ({"reward": passed_reward} if passed_reward else {}))
-    checks.check_surroundings(config, passed_reward)
+    config = build(paths.resolve(values, Path()) | dict(passed or {}), needs_data=needs_data)
+    checks.check_surroundings(config)
     return config
 
 
@@ -98,9 +101,11 @@ def read_yaml(text: str, where: str) -> Any:
     return root and _Loader("").construct_document(root)
 
 
-def build(values: dict[str, Any]) -> Config:
+def build(values: dict[str, Any], *, needs_data: bool = True) -> Config:
     required = [key.name for key in schema.keys().values() if key.default is msgspec.NODEFAULT]
-    if missing := [name for name in required if name not in values]:
+    if needs_data:
+        required.append("data.train")
+    if missing := [name for name in required if not values.get(name)]:
         raise InputError(f"{listed(missing)} must be set")
     config = msgspec.convert(schema.nest(values), Config)
     checks.check_settings(config)

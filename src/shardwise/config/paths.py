@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.errors import InputError, refuse_url
 
-FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss")
+FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss", "agent.tools", "agent.environment", "agent.rollout")
 _INPUT_KEYS = ("model.path", "data.train", "data.val", "data.template", "generator.python", *FUNCTION_KEYS)
 _OUTPUT_KEYS = ("run.dir", "trainer.offload.dir")
 
@@ -19,6 +19,10 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
     def found(text: str) -> str:
         path = Path(os.path.expanduser(text))
         return next((str(each.absolute()) for each in (beside / path, path) if os.path.exists(each)), text)
+
+    def located(reference: str) -> str:
+        file, colon, function = reference.rpartition(":")
+        return f"{found(file)}:{function}" if colon else reference
 
     def matching(text: str) -> list[str]:
         if not os.path.exists(found(text)):
@@ -42,9 +46,8 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
             resolved[name] = [path for each in value for path in matching(each)]
         elif name == "generator.python":
             resolved[name] = shutil.which(found(value)) or value
-        elif name in FUNCTION_KEYS and ":" in value:
-            file, _, function = value.rpartition(":")
-            resolved[name] = f"{found(file)}:{function}"
+        elif name in FUNCTION_KEYS:
+            resolved[name] = list(map(located, value)) if isinstance(value, list) else located(value)
         elif name in _OUTPUT_KEYS:
             resolved[name] = str(Path(os.path.expanduser(value)).absolute())
     return resolved

@@ -42,9 +42,9 @@ class CheckpointSettings(Section, frozen=True):
 
 class Config(Section, frozen=True):
     model: ModelSettings
-    data: DataSettings
+    data: DataSettings = DataSettings()
     reward: Annotated[
-        Text, doc("`exact_match`, `contains`, `last_number`, `math_verify`, `verl`, or `file.py:function`")
+        Text, doc("`exact_match`, `contains`, `last_number`, `math_verify`, `verl`, `none`, or `file.py:function`")
     ] = "exact_match"
     scoring: ScoringSettings = ScoringSettings()
     run: RunSettings = RunSettings()
@@ -60,3 +60,9 @@ class Config(Section, frozen=True):
     sync: SyncSettings = SyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     launch: LaunchSettings = LaunchSettings()
+
+    @property
+    def functions(self) -> dict[str, list[str]]:
+        """By key, whatever may name code of the user's own: as `file.py:name`, or as `<name>` if it was passed."""
+        algorithm = {"algorithm.advantage": [self.algorithm.advantage], "algorithm.loss": [self.algorithm.loss]}
+        return {"reward": [self.reward], **algorithm, **self.agent.named}

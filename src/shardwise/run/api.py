@@ -5,58 +5,76 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
-from shardwise.base import plugins
 from shardwise.config import checks, parsing
+from shardwise.config.objects import PassedObjects
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.journal import notices
 from shardwise.rl.workers.preemption import Preemption
 
+Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
+Factories = Callable[[], Any] | dict[str, Callable[[], Any]]
+GivenConfig = Mapping[str, Any] | str | os.PathLike[str]
+
 
 def train(
-    config: Mapping[str, Any] | str | os.PathLike[str],
+    config: GivenConfig,
     *,
-    reward: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    reward: Functions | None = None,
+    tools: Functions | None = None,
+    environment: Factories | None = None,
+    rollout: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
     """Train a model, or resume its run, as `shardwise train` does. Returns the summary that the command prints.
 
-    Args:
-        config: a YAML file, or a mapping whose keys are nested or dotted. Its `reward` may be a function.
-        reward: a function, or a list of them, that takes the place of the config's. It runs in forked copies of this
-            process.
-    """
-    with _as_our_errors("shardwise.train"):
-        from shardwise.rl.rewards.reward import name_of
-        from shardwise.rl.rewards.worker import passed_from_python
+    The other arguments take the place of the config's `reward` and `agent.*` keys, and a mapping may hold such objects
+    under those keys too. They run in forked copies of this process.
 
-    if isinstance(config, Mapping) and plugins.are_functions(config.get("reward")):
-        config, reward = {key: value for key, value in config.items() if key != "reward"}, reward or config["reward"]
-    elif not isinstance(config, Mapping | str | os.PathLike):
+    Args:
+        config: a YAML file, or a mapping whose keys are nested or dotted.
+        reward: a function, or a list of them.
+        tools: functions that the model may call.
+        environment: a class with `reset` and `step`, or one written for TRL.
+        rollout: an async function of a `Policy` and a row.
+    """
+    with configured(config, reward=reward, tools=tools, environment=environment, rollout=rollout) as parsed:
+        return start(parsed)
+
+
+@contextmanager
+def configured(
+    config: GivenConfig,
+    *,
+    reward: Functions | None = None,
+    tools: Functions | None = None,
+    environment: Factories | None = None,
+    rollout: Callable[..., Any] | None = None,
+    needs_data: bool = True,
+) -> Iterator[Config]:
+    """The checked config for the arguments of `train`. Until the block ends, workers can find the objects in it."""
+    if not isinstance(config, Mapping | str | os.PathLike):
         raise InputError(f"a config is a mapping or a YAML file, not {type(config).__name__}")
-    if reward is not None and not plugins.are_functions(reward):
-        raise InputError(f"reward= takes a function, not {reward!r}; a built-in reward is named in the config")
-    functions = [reward] if callable(reward) else reward or ()
-    name = f"<{'+'.join(map(name_of, functions))}>"
     if not logging.getLogger("shardwise").hasHandlers():
         notices.show()
-    try:
-        passed_from_python.update({name: reward} if reward else {})
-        return start(parsing.parse_given(config, name if reward else None))
-    finally:
-        passed_from_python.pop(name, None)
+    arguments = {"reward": reward, "agent.tools": tools, "agent.environment": environment, "agent.rollout": rollout}
+    with closing(PassedObjects()) as objects:
+        passed = {key: objects.names_for(key, value) for key, value in arguments.items() if value is not None}
+        if isinstance(config, Mapping):
+            config = objects.with_names(config)
+        yield parsing.parse_given(config, passed, needs_data=needs_data)
 
 
 def start(config: Config) -> dict[str, Any]:
     """A dry run prints its rows, and has no summary."""
-    with _as_our_errors(f"the run in {config.run.dir}"):
+    with as_our_errors(f"the run in {config.run.dir}"):
         return _start(config)
 
 
 @contextmanager
-def _as_our_errors(what: str) -> Iterator[None]:
+def as_our_errors(what: str) -> Iterator[None]:
     """Any step can meet a full disk, or find no memory or descriptor left. `what` is named if the error has no file."""
     try:
         yield

@@ -43,12 +43,11 @@ def only_the_models(fingerprints: dict[str, str]) -> dict[str, str]:
 
 def of_watched_files(config: Config) -> dict[str, str]:
     """By config key: the files of the user's own functions and template. What those import is not followed."""
-    algorithm = config.algorithm
-    functions = {"reward": config.reward, "algorithm.advantage": algorithm.advantage, "algorithm.loss": algorithm.loss}
-    files = {key: Path(value.rpartition(":")[0]) for key, value in functions.items()}
+    files = {key: [Path(each.rpartition(":")[0]) for each in named] for key, named in config.functions.items()}
     if config.data.template not in ("model", "raw"):
-        files["data.template"] = Path(config.data.template)
-    return {key: _hash(path) for key, path in files.items() if path.is_file()}
+        files["data.template"] = [Path(config.data.template)]
+    hashes = {key: [_hash(path) for path in paths if path.is_file()] for key, paths in files.items()}
+    return {key: "+".join(each) for key, each in hashes.items() if each}
 
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -12,6 +12,9 @@ class AgentSettings(Section, frozen=True):
     workers: Annotated[Count, doc("processes that run episodes")] = 1
     max_turns: Annotated[Count, doc("most replies in an episode")] = 16
     timeout: Annotated[Positive, doc("seconds before an episode fails")] = 600.0
+    max_result_tokens: Annotated[
+        Count, doc("longest result of a tool; the model is told that a longer one was cut")
+    ] = 4096
 
     @property
     def named(self) -> dict[str, list[str]]:

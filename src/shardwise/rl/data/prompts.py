@@ -63,6 +63,13 @@ class Renderer:
         wanted = self._raw or (processor is not None and processor.adds_bos)
         self._bos = bos if wanted and bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else None
 
+    def messages(self, example: Example) -> Messages:
+        """Its conversation as the template gets it: with `data.system`, and with only the places of its images."""
+        messages = example.messages
+        if self._settings.system is not None and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self._settings.system}, *messages]
+        return messages
+
     def text(self, example: Example) -> str:
         if example.images and not self._processor:
             raise InputError(f"{example.where} has images, but the model takes only text")
@@ -125,9 +132,7 @@ class Renderer:
 
     def _conversation(self, example: Example) -> tuple[Messages, dict[str, Any]]:
         """The messages and the other arguments for `apply_chat_template`. A row's variables override the config's."""
-        messages = example.messages
-        if self._settings.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._settings.system}, *messages]
+        messages = self.messages(example)
         if reserved := _NOT_OPTIONS & example.variables.keys():
             raise InputError(f"{example.where}: a row cannot set the template's {min(reserved)}")
         given = {**self._settings.template_options, **example.variables}

@@ -1,6 +1,6 @@
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, field
+from msgspec import field
 
 from shardwise.base.settings import Count, CountOrZero, Fraction, Number, Positive, PositiveOrZero, Section, Text, doc
 
@@ -10,8 +10,8 @@ TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
 
 class DataSettings(Section, frozen=True):
     train: Annotated[
-        list[Text], Meta(min_length=1), doc("prompt files or globs, or `hf:NAME:SPLIT` for a Hugging Face dataset")
-    ]
+        list[Text], doc("prompt files or globs, or `hf:NAME:SPLIT` for a Hugging Face dataset; `train` requires it")
+    ] = []  # noqa: RUF012
     val: Annotated[list[Text], doc("held-out prompts, in the same forms")] = []  # noqa: RUF012
     prompt_column: Annotated[Text, doc("holds a string, or a list of chat messages")] = "prompt"
     answer_column: Annotated[Text, doc("holds what the built-in rewards compare with; `a.b` looks inside `a`")] = (

@@ -30,15 +30,22 @@ def math_verify(completion: str, answer: str) -> float:
     return float(checker.verify(expected, checker.parse(completion)))
 
 
+def nothing(completion: str, answer: str) -> float:
+    return 0.0
+
+
 BUILT_IN: dict[str, Callable[[str, str], float]] = {
     "exact_match": exact_match,
     "contains": contains,
     "last_number": last_number,
     "math_verify": math_verify,
+    "none": nothing,
 }
 
 
 def check_answer(reward: str, answer: object, where: str) -> None:
+    if reward == "none":
+        return
     if not isinstance(answer, str) or not answer.strip():
         raise InputError(f"{where}: the reward {reward} needs an answer, as text or a number (data.answer_column)")
     if reward == "last_number" and not _NUMBER.search(answer):

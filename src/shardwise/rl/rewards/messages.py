@@ -1,11 +1,19 @@
 """What the driver and a reward worker exchange."""
 
+from typing import Any
+
 import msgspec
+
+from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.results import Score
+
+__all__ = ["CallForm", "Completion", "Moment", "Outcome", "RewardCall", "Score", "SharedRow"]
 
 
 class CallForm(msgspec.Struct, frozen=True):
     batched: bool  # one call takes a whole group
     concurrent: bool
+    reads: frozenset[str] = frozenset()  # the fields of a `Completion` that it needs, beside the text
 
 
 class SharedRow(msgspec.Struct, frozen=True):
@@ -24,21 +32,23 @@ class Moment(msgspec.Struct, frozen=True):
     steps_an_epoch: float = 1.0
 
 
+class Completion(msgspec.Struct, frozen=True, eq=False):
+    """One sample to score. What the function does not read is left out."""
+
+    text: str
+    tokens: Ids | None = None
+    messages: list[dict[str, Any]] | None = None  # the conversation, which ends with this text
+    state: dict[str, Any] | None = None  # of its environment, if that is of TRL's kind
+    of_agent: bool = False  # it ends an episode, and is not the single reply to a prompt
+
+
 class RewardCall(msgspec.Struct, frozen=True):
     """One call of the function."""
 
     number: int
     row: int  # its key
-    completions: list[str]
-    tokens: list[tuple[int, ...]]
+    completions: list[Completion]
     moment: Moment = Moment()
-
-
-class Score(msgspec.Struct, frozen=True):
-    total: float
-    parts: dict[str, float] = {}
-    notes: dict[str, str | None] = {}  # what it returned that is not a number; None for a part that has no value
-    logged: dict[str, float] = {}  # through TRL's `log_metric`
 
 
 class Outcome(msgspec.Struct, frozen=True):

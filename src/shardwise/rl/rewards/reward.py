@@ -3,13 +3,12 @@
 import inspect
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import Any
 
-from shardwise.base.plugins import Function
+from shardwise.base.plugins import Function, name_of
 from shardwise.errors import InputError
 from shardwise.rl.data import values
-from shardwise.rl.rewards import results
+from shardwise.rl.records import results
 from shardwise.rl.rewards.forms import Caller, Samples
 from shardwise.rl.rewards.messages import CallForm, RewardCall, Score, SharedRow
 from shardwise.rl.rewards.trl import Logs
@@ -33,7 +32,11 @@ class Reward:
                 for own, function in zip(_distinct_names(functions), functions, strict=True)
             }
         forms = [caller.form for caller in self.callers.values()]
-        self.form = CallForm(any(form.batched for form in forms), any(form.concurrent for form in forms))
+        self.form = CallForm(
+            batched=any(form.batched for form in forms),
+            concurrent=any(form.concurrent for form in forms),
+            reads=frozenset(field for form in forms for field in form.reads),
+        )
 
 
 class Scoring:
@@ -45,8 +48,8 @@ class Scoring:
         for name, caller in reward.callers.items():
             size = len(task.completions) if caller.form.batched else 1
             for start in range(0, len(task.completions), size):
-                completions, tokens = task.completions[start : start + size], task.tokens[start : start + size]
-                samples = Samples(completions, tokens, values.decode(row.columns), row.source, task.moment, self._logs)
+                completions = task.completions[start : start + size]
+                samples = Samples(completions, values.decode(row.columns), row.source, task.moment, self._logs)
                 self._calls.append((name, size, caller.call(samples)))
         self.awaited = [result for _, _, result in self._calls if inspect.isawaitable(result)]
 
@@ -64,12 +67,6 @@ class Scoring:
             else:
                 scores.append(results.score(of_sample[0]))
         return self._logs.added_to(scores)
-
-
-def name_of(function: Function) -> str:
-    while isinstance(function, partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _distinct_names(functions: Sequence[Function]) -> list[str]:

@@ -10,16 +10,20 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from shardwise.base import threads
+from shardwise.base.plugins import passed_from_python
 from shardwise.base.text import encodable
 from shardwise.errors import RunError, ShardwiseError
 from shardwise.rl.data import values
+from shardwise.rl.data.conversations import Messages
 from shardwise.rl.data.examples import Example
+from shardwise.rl.records.arrays import Ids, as_ids
 from shardwise.rl.rewards.builtin import BUILT_IN
-from shardwise.rl.rewards.messages import Moment, Outcome, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.messages import Completion, Moment, Outcome, RewardCall, Score, SharedRow
 from shardwise.rl.rewards.settings import ScoringSettings
-from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
+from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
 from shardwise.rl.workers.remote import Pending, Remote, Spec
 from shardwise.rl.workers.workers import LateError, WorkerLostError, Workers
@@ -44,7 +48,8 @@ class _Group:
         """Encoded when a worker is about to get it, so that those that wait take no memory."""
         if self.needs_columns:
             return SharedRow(values.encode(self.example.for_reward()), None, self.example.source)
-        return SharedRow("", self.example.answer, self.example.source)
+        answer = self.example.answer
+        return SharedRow("", answer if isinstance(answer, str) else None, self.example.source)
 
 
 @dataclass(eq=False)
@@ -140,15 +145,35 @@ class Scorer:
             raise
 
     def submit(
-        self, example: Example, completions: list[str], tokens: list[tuple[int, ...]], moment: Moment
+        self,
+        example: Example,
+        completions: list[str],
+        tokens: Sequence[Ids],
+        moment: Moment,
+        messages: Sequence[Messages] | None = None,
+        states: Sequence[dict[str, Any] | None] | None = None,
     ) -> Sequence["Future[list[Score]]"]:
-        """Together they give a score for each completion, in order."""
+        """Together the futures give a score for each completion, in order.
+
+        Args:
+            messages: the conversation that each completion ends.
+            states: for an agent's episodes, each one's `Trajectory.state`; None for single replies.
+        """
+        reads = self._form.reads
+        samples = [
+            Completion(
+                text,
+                as_ids(tokens[at]) if "tokens" in reads else None,
+                messages[at] if messages and "messages" in reads else None,
+                states[at] if states and "state" in reads else None,
+                of_agent=states is not None,
+            )
+            for at, text in enumerate(completions)
+        ]
         group, row = _Group(example, self._name not in BUILT_IN), next(self._numbers)
         size = len(completions) if self._form.batched else 1
         jobs = [
-            _Job(
-                RewardCall(next(self._numbers), row, completions[at : at + size], tokens[at : at + size], moment), group
-            )
+            _Job(RewardCall(next(self._numbers), row, samples[at : at + size], moment), group)
             for at in range(0, len(completions), size)
         ]
         self._backlog.add(jobs)

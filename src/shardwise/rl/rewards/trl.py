@@ -1,16 +1,19 @@
 """What TRL gives a reward function beside the samples and the columns."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from msgspec.structs import replace
 
 from shardwise.base.text import encodable
-from shardwise.rl.rewards import results
-from shardwise.rl.rewards.messages import Moment, Score
+from shardwise.rl.data.values import structured
+from shardwise.rl.records import results
+from shardwise.rl.rewards.messages import Completion, Moment, Score
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,19 @@ class TrainerState:
     def at(moment: Moment) -> "TrainerState":
         epochs = math.ceil(moment.steps / moment.steps_an_epoch)
         return TrainerState(moment.finished, moment.steps, moment.finished / moment.steps_an_epoch, epochs)
+
+
+def replies_in(completion: Completion, prompt: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What TRL calls a conversation's completion: its messages from the first reply on, with arguments as objects."""
+    messages = copy.deepcopy(completion.messages or []) if completion.of_agent else []
+    in_prompt = sum(message["role"] == "assistant" for message in prompt)
+    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"][in_prompt:]
+    if not replies:
+        return [{"role": "assistant", "content": completion.text}]
+    for at in replies:
+        for call in messages[at].get("tool_calls", ()):
+            call["function"]["arguments"] = structured(call["function"]["arguments"])
+    return messages[replies[0] :]
 
 
 class Logs:

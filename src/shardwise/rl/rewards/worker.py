@@ -5,18 +5,16 @@ from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from shardwise.base import plugins, threads
+from shardwise.base.plugins import passed_from_python
 from shardwise.base.text import encodable
+from shardwise.rl.records.results import BadResultError
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.builtin import BUILT_IN
 from shardwise.rl.rewards.messages import CallForm, Outcome, RewardCall, Score, SharedRow
-from shardwise.rl.rewards.results import BadResultError
-from shardwise.rl.rewards.reward import Functions, Reward, Scoring
+from shardwise.rl.rewards.reward import Reward, Scoring
 from shardwise.rl.rewards.settings import ScoringSettings
 
 _TURN_SECONDS = 0.02  # that async calls run before the driver can add more
-
-passed_from_python: dict[str, Functions] = {}
-"""By name. A worker that is forked from the driver finds them here, so nothing is pickled."""
 
 
 class RewardWorker:
@@ -54,7 +52,7 @@ class RewardWorker:
     def _call(self, task: RewardCall, row: SharedRow) -> Outcome:
         try:
             if self._reward is None:
-                return Outcome(task.number, [Score(BUILT_IN[self._name](task.completions[0], row.answer or ""))])
+                return Outcome(task.number, [Score(BUILT_IN[self._name](task.completions[0].text, row.answer or ""))])
             scoring = Scoring(self._reward, task, row)
             resolved = self._loop.run_until_complete(_all_of(scoring.awaited)) if scoring.awaited else []
             return Outcome(task.number, scoring.scores(resolved))

@@ -1,14 +1,22 @@
-"""Read what a reward function returns."""
+"""Read what a reward function or an episode returns."""
 
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
+
 from shardwise.base.text import encodable
-from shardwise.rl.rewards.messages import Score
 
 TOTAL = "score"
 _LONGEST_NOTE = 1000
+
+
+class Score(msgspec.Struct, frozen=True):
+    total: float
+    parts: dict[str, float] = {}
+    notes: dict[str, str | None] = {}  # what it returned that is not a number; None for a part that has no value
+    logged: dict[str, float] = {}  # through TRL's `log_metric`
 
 
 class BadResultError(Exception):
