@@ -19,7 +19,7 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     values = parsing.read_arguments(options.settings)
     config = parsing.build({"data.train": ["-"], **values})
-    checks.check_model_path(config.model.path)
+    checks.check_model_path(config)
     bandwidth = parse_budget(options.bandwidth.removesuffix("/s"))
     memory = parse_budget(options.device_memory) if options.device_memory else None
     from shardwise.cli.forecast.summary import as_text, forecast

@@ -10,6 +10,7 @@ from difflib import get_close_matches
 
 from shardwise.base import extras
 from shardwise.base.plugins import passed_from_python
+from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES
@@ -66,7 +67,10 @@ def check_settings(config: Config) -> None:
         log.warning("with rollout.n=1 every advantage is 0, so rewards cannot teach the model anything")
 
 
-def check_model_path(path: str) -> None:
+def check_model_path(config: Config) -> None:
+    path = config.model.path
+    if os.path.isdir(os.path.join(config.run.dir, BASE_MODEL)):  # the run that it names may have been deleted
+        return
     if not os.path.isdir(path) and not _HUB_NAME.fullmatch(path):
         raise InputError(f"model.path: there is no folder {path}")
 
@@ -114,7 +118,7 @@ def check_surroundings(config: Config) -> None:
                 raise InputError(f"{key}: there is no file {source}{hint}")
             if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
                 raise InputError(f"{key}: {source} is a pipe or a device; a run reads its prompts from a file")
-    check_model_path(config.model.path)
+    check_model_path(config)
     if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
         raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
     if config.scoring.kwargs and config.reward in BUILT_IN:

@@ -9,6 +9,7 @@ from typing import Any
 from shardwise.errors import InputError, refuse_url
 
 FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss", "agent.tools", "agent.environment", "agent.rollout")
+BASE_MODEL = "base-model"  # in the run folder: what was made of a `model.path` that is a run or a checkpoint
 _INPUT_KEYS = ("model.path", "data.train", "data.val", "data.template", "generator.python", *FUNCTION_KEYS)
 _OUTPUT_KEYS = ("run.dir", "trainer.offload.dir")
 

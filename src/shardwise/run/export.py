@@ -38,6 +38,12 @@ def export(checkpoint: Path, out: Path, options: ExportOptions) -> None:
     _Export(Saved(checkpoint), options).write(out)
 
 
+def export_as_model(checkpoint: Path, folder: Path, budget: int, *, weights: bool) -> Provenance | None:
+    """Fill a folder with the whole model in fp32, for another run. Without `weights`, with only its other files."""
+    saved = Saved(checkpoint)
+    return _Export(saved, ExportOptions("float32", budget, merge=bool(saved.lora))).fill_as_model(folder, weights)
+
+
 class _Export:
     def __init__(self, saved: Saved, options: ExportOptions) -> None:
         if options.merge and not saved.lora:
@@ -50,16 +56,34 @@ class _Export:
         self._named = files.locate(options.model, weights=not self._adapter) if options.model else None
 
     def write(self, out: Path) -> None:
-        options = self._options
-        base = self._base_to_merge() if options.merge else None
-        followed = self._original(base)
+        base = self._base_to_merge() if self._options.merge else None
         assets = base or self._named or (self._run / MODEL if self._run else None)
+        with new_folder(out) as folder:
+            self._fill(folder, base, assets)
+        self._report_prompting()
+        if assets is None:
+            log.warning("the export has no tokenizer, as the checkpoint is not in a run folder; name one with --model")
+
+    def fill_as_model(self, folder: Path, weights: bool) -> Provenance | None:
+        base = self._base_to_merge() if weights and self._options.merge else None
+        assets = base or (self._run / MODEL if self._run else self._unchanged_base())
+        if assets is None:
+            raise InputError(
+                f"{self._saved.folder} is not in a run folder, and the model that it began with is not at hand, so it "
+                "has no tokenizer; make a model of it with `shardwise export --model`"
+            )
+        if weights:
+            self._fill(folder, base, assets)
+        else:
+            self._write_assets(folder, assets)
+            self._write_run_changes(folder)
+        return self._provenance
+
+    def _fill(self, folder: Path, base: Path | None, assets: Path | None) -> None:
+        options, followed = self._options, self._original(base)
         same_dtype = followed.form.dtype == options.dtype
         own_files = bool(followed.files) and same_dtype and options.file_bytes is None
-        with (
-            new_folder(out) as folder,
-            weights_of(self._saved, followed, options.dtype, options.budget, merge=options.merge) as weights,
-        ):
+        with weights_of(self._saved, followed, options.dtype, options.budget, merge=options.merge) as weights:
             self._write_assets(folder, assets)
             rewriting.set_dtype(folder, options.dtype, as_original=bool(followed.files) and same_dtype)
             if own_files or self._adapter:
@@ -69,8 +93,13 @@ class _Export:
                 rewriting.use_usual_weight_files(folder)
             self._write_run_changes(folder)
             self._report_rounding(weights, base, followed)
-        if assets is None:
-            log.warning("the export has no tokenizer, as the checkpoint is not in a run folder; name one with --model")
+
+    def _base_name(self) -> str:
+        """The hub name or folder of the adapters' base."""
+        assert self._saved.lora
+        if self._provenance and self._provenance.model_is_kept:
+            return self._provenance.model_for(self._run)
+        return self._saved.lora.base
 
     def _read_provenance(self) -> Provenance | None:
         """A checkpoint of the first release leaves it to its run folder, and one of `shardwise.save` has none."""
@@ -88,8 +117,7 @@ class _Export:
         return fingerprints.differences(self._provenance.fingerprints, now)
 
     def _base_to_merge(self) -> Path:
-        assert self._saved.lora
-        recorded, provenance = self._saved.lora.base, self._provenance
+        recorded, provenance = self._base_name(), self._provenance
         base = self._named or files.locate(recorded, provenance.commit if provenance else None)
         if not provenance:
             log.warning("%s does not record its base's files, so %s is taken on trust", self._saved.folder, base)
@@ -108,7 +136,7 @@ class _Export:
         """The folder that the run began with, if that is still to be had without a download."""
         if not self._provenance:
             return None
-        path = self._provenance.model
+        path = self._provenance.model_for(self._run)
         own = Path(path) if Path(path).is_dir() else hub.cached(path, self._provenance.commit)
         return next((each for each in (own, self._named) if each and not self._changes_in(each)), None)
 
@@ -149,7 +177,8 @@ class _Export:
         if self._adapter:
             (folder / "config.json").unlink(missing_ok=True)  # or it would pass for a whole model
             commit = self._provenance.commit if self._provenance else None
-            rewriting.write_json(folder / self._adapter.CONFIG, {**self._adapter.peft_config(), "revision": commit})
+            base = {"base_model_name_or_path": self._base_name(), "revision": commit}
+            rewriting.write_json(folder / self._adapter.CONFIG, self._adapter.peft_config() | base)
         else:
             (folder / files.ADAPTER_CONFIG).unlink(missing_ok=True)  # or transformers would look for that adapter
 
@@ -163,6 +192,11 @@ class _Export:
             rewriting.extend_context(folder, settings["model.context"])
         if settings.get("model.image_options"):
             rewriting.set_image_options(folder, settings["model.image_options"])
+
+    def _report_prompting(self) -> None:
+        if not self._provenance:
+            return
+        settings = self._provenance.settings
         unsaid = [key for key in ("data.system", "data.template_options") if settings.get(key)]
         if self._provenance.template is None and settings.get("data.template", "model") != "model":
             unsaid.insert(0, f"data.template={settings['data.template']}")

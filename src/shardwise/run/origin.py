@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shardwise.base.text import read_text
 from shardwise.config import schema
+from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, listed
 from shardwise.journal.checkpoints import CHECKPOINTS, on_disk
 from shardwise.journal.folder import CONFIG, ORIGIN, RunFolder
 from shardwise.rl.model import files
-from shardwise.run import fingerprints
+from shardwise.run import base_model, fingerprints
 
 if TYPE_CHECKING:  # which imports this module
     from shardwise.run.inputs import Inputs
@@ -37,6 +39,19 @@ class Provenance(msgspec.Struct, frozen=True):
     template: str | None
     settings: dict[str, Any]  # those that decide what the model sees
     compute_dtype: str | None = None
+    model_is_kept: bool = False  # the run began from another, and `model` is inside its own folder
+
+    def model_for(self, run: Path | None) -> str:
+        """`model`, for a checkpoint that now lies in the folder `run`, which may have been moved."""
+        return str(run / BASE_MODEL) if run and self.model_is_kept else self.model
+
+    def prompting_unlike(self, config: Config) -> list[str]:
+        """The run's settings that shaped its prompts, that its model's files cannot hold, and that `config` lacks."""
+        now = schema.flatten(config)
+        keys = [key for key in ("data.system", "data.template_options") if self.settings.get(key)]
+        if self.settings.get("data.template") == "raw":
+            keys.append("data.template")
+        return [f"{key}={self.settings[key]!r}" for key in keys if self.settings[key] != now[key]]
 
 
 class Origin(msgspec.Struct):
@@ -50,6 +65,7 @@ class Origin(msgspec.Struct):
     watched: dict[str, str] = {}  # by config key, the fingerprints of files that may change with a notice
     commit: str | None = None  # of a model from the hub
     template: str | None = None  # the text of `data.template`, if that is a file
+    kept_model: str | None = None  # the folder that was made of `model.path`, if that is a run or a checkpoint
 
     def write(self, folder: RunFolder) -> None:
         """Keep it in the run folder, with the config as a file that `shardwise train` takes."""
@@ -61,13 +77,17 @@ class Origin(msgspec.Struct):
         if template is None and template_file.is_absolute() and template_file.is_file():  # the first release kept none
             template = read_text(template_file, _MOST_TEMPLATE_BYTES)
         return Provenance(
-            self.config["model.path"],
+            self.kept_model or self.config["model.path"],
             self.commit,
-            fingerprints.only_the_models(self.fingerprints) | (self.nested_fingerprints or {}),
+            self.model_fingerprints(),
             self.nested_fingerprints is not None,
             template,
             {key: self.config.get(key) for key in _SEEN_BY_THE_MODEL},
+            model_is_kept=self.kept_model is not None,
         )
+
+    def model_fingerprints(self) -> dict[str, str]:
+        return fingerprints.only_the_models(self.fingerprints) | (self.nested_fingerprints or {})
 
 
 def read(run: Path) -> Origin | None:
@@ -90,18 +110,32 @@ def is_resuming(config: Config) -> bool:
 
 
 def locate_model(config: Config, *, weights: bool) -> Path:
-    """The model's folder. A resume takes the commit that its run began with, wherever the branch has moved since."""
+    """The model's folder. A resume gets the model that it began with, wherever a branch or a run has gone since.
+
+    A run or a checkpoint is written out into `run.dir`, which takes that folder's lock for a while.
+    """
     path, revision = config.model.path, config.model.revision
-    before = _resumed(config) if not Path(path).is_dir() else None
+    before = _resumed(config)
+    began_with = before.model_fingerprints() if before else None
+    if folder := base_model.locate(config, began_with, weights=weights, scratch=None):
+        return folder
     if before and (before.config.get("model.path"), before.config.get("model.revision")) == (path, revision):
         revision = before.commit or revision
     return files.locate(path, revision, weights=weights)
+
+
+def with_model_in(config: Config, scratch: Path) -> Config:
+    """For a command that leaves `run.dir` alone: a `model.path` that is a run becomes a model folder in `scratch`."""
+    before = _resumed(config)
+    folder = base_model.locate(config, before.model_fingerprints() if before else None, weights=True, scratch=scratch)
+    return replace(config, model=replace(config.model, path=str(folder))) if folder else config
 
 
 def of_start(inputs: "Inputs") -> Origin:
     """The record for this start. A resume is told what it changes; it may not change the model or the data."""
     config, folder = inputs.config, inputs.model_folder
     own_template = config.data.template not in ("model", "raw")
+    kept = base_model.is_kept(config, folder)
     now = Origin(
         FORMAT_VERSION,
         fingerprints.of_inputs(inputs),
@@ -109,8 +143,9 @@ def of_start(inputs: "Inputs") -> Origin:
         {name: _version_of(name) for name in ("shardwise", "torch", "transformers")},
         nested_fingerprints=fingerprints.of_nested_files(folder),
         watched=fingerprints.of_watched_files(config),
-        commit=None if Path(config.model.path).is_dir() else folder.name,
+        commit=None if kept or Path(config.model.path).is_dir() else folder.name,
         template=read_text(Path(config.data.template), _MOST_TEMPLATE_BYTES) if own_template else None,
+        kept_model=str(folder) if kept else None,
     )
     if before := _resumed(config):
         _compare(before, now, config.run.dir)

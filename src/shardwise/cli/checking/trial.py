@@ -21,6 +21,7 @@ from shardwise.rl.rewards.scorer import Scorer
 from shardwise.rl.workers.placement import Seat
 from shardwise.rl.workers.remote import Spec
 from shardwise.rl.workers.workers import Workers
+from shardwise.run import origin
 from shardwise.run.experience import Group, images_of
 from shardwise.run.generator_setup import start_generator
 from shardwise.run.inputs import Inputs, read_inputs
@@ -49,12 +50,13 @@ class _Undisturbed(NamedTuple):
 
 def run_checks(config: Config) -> list[verdicts.Verdict]:
     config = replace(config, run=replace(config.run, dry=False))
-    inputs = read_inputs(config)
-    original = examine_model(inputs)
-    assert original
     beside = next(folder for folder in Path(config.run.dir).parents if folder.is_dir())  # which every node sees
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=".shardwise-check-", dir=beside))
+        config = origin.with_model_in(config, Path(folder))
+        inputs = read_inputs(config)
+        original = examine_model(inputs)
+        assert original
         config = replace(
             config,
             run=replace(config.run, dir=folder),

@@ -8,7 +8,7 @@ from shardwise.base.sizes import format_bytes
 from shardwise.cli.forecast.traffic import forecast_traffic
 from shardwise.config.sections import Config
 from shardwise.rl.generator.settings import BUILTIN_BATCH
-from shardwise.rl.model import files
+from shardwise.run import origin
 from shardwise.run.footprint.layouts import Layouts
 from shardwise.run.footprint.memory import PHASES, Arrangement, Need, forecast_memory, samples_a_replica, total_bytes
 from shardwise.run.inputs import read_inputs
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def forecast(config: Config, *, has_data: bool, bandwidth: int, device_memory: int | None) -> dict[str, Any]:
-    folder = files.locate(config.model.path, config.model.revision, weights=False)
+    folder = origin.locate_model(config, weights=False)
     dtype = device.compute_dtype(config.model.dtype, device.current())
     if config.model.dtype == "auto" and device.current() == device.HOST:
         log.info("model.dtype=auto is float32 on this machine; to plan for accelerators, set model.dtype=bfloat16")
