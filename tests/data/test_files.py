@@ -1,15 +1,21 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import resource
+import zipfile
 
 import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from shardwise import InputError
+from shardwise.base.text import read_text
 from shardwise.rl.data import images
 from shardwise.rl.data.examples import read_examples
 from shardwise.rl.data.settings import DataSettings
@@ -62,6 +68,29 @@ def test_tables_as_spreadsheets_save_them(tmp_path, content):
     assert read(tmp_path, content) == FROM_CSV
 
 
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")), st.sampled_from(["", "BMI,", "prompt\n"])
+)
+def test_any_unicode_text_decodes_exactly_and_in_silence(tmp_path, caplog, text, opening):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        (tmp_path / "text").write_bytes((opening + text).encode(encoding))
+        assert read_text(tmp_path / "text", 1 << 20) == opening + text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "words", ["caf\u00e9", "\u20ac5", "\u201cGr\u00f6\u00dfe\u201d \u2013 \u0153uf", "3 \u00d7 \u00bd"]
+)
+def test_an_encoding_that_must_be_guessed_is_named_wherever_it_first_shows(tmp_path, caplog, encoding, words):
+    for rows in (0, 40_000):
+        text = "prompt\n" + "What is 1 + 1?\n" * rows + words
+        (tmp_path / "text").write_bytes(text.encode(encoding))
+        caplog.clear()
+        assert read_text(tmp_path / "text", 1 << 22) == text
+        assert f"is read as {encoding}" in caplog.text
+
+
 def test_the_run_says_which_columns_it_took(tmp_path, caplog):
     with caplog.at_level("INFO"):
         assert read(tmp_path, "Problem,Solution\na,b\n") == [("a", "b")]
@@ -97,6 +126,12 @@ def test_hugging_face_datasets(tmp_path, monkeypatch):
             examples_of(tmp_path / folder)
 
 
+def workbook():
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo("xl/workbook.xml"), "<workbook/>")
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -113,10 +148,12 @@ def test_hugging_face_datasets(tmp_path, monkeypatch):
         (CSV + "one, two,3\n", "line 6: 3 cells, but the header has 2"),
         (CSV + '"open,3\nx,4\n', "line 6"),
         ("prompt,prompt\na,b\n", "two columns are called 'prompt'"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
-        (b"\x28\xb5\x2f\xfd", "is packed with zstd"),
+        (workbook(), "spreadsheetml.sheet, and not text; save a sheet as CSV"),
+        (lzma.compress(JSON.encode()), "is application/x-xz, and not text"),
+        (bz2.compress(str(list(range(999))).encode()), "bzip2, and not text"),
+        (JSON.encode("utf-16")[:-1], "not valid utf-16"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_row_is_named(tmp_path, content, message):
     with pytest.raises(InputError) as refusal:

@@ -1,7 +1,7 @@
 """Text files in the encodings that editors and spreadsheets save."""
 
-import codecs
 import gzip
+import io
 import logging
 import os
 import re
@@ -14,7 +14,9 @@ from typing import BinaryIO
 from shardwise.base.sizes import format_bytes
 from shardwise.errors import InputError
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_PLAIN_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")  # valid UTF-8, or named by a byte order mark
+_GUESSED_ENCODINGS = ("utf-16-le", "utf-16-be", "cp1252")
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f].{0,20}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FENCE = re.compile(r"\s*```\w* *\n")
 _GZIP = b"\x1f\x8b"
@@ -38,12 +40,11 @@ def read_text(path: Path, most_bytes: int) -> str:
             if packed and file.seekable():  # measured first, so that one past a limit takes no memory
                 deque(_blocks(path, file, most_bytes, packed=True), maxlen=0)
                 file.seek(0)
-            data = bytearray()
-            for block in _blocks(path, file, most_bytes, packed=packed):
-                data += block
+            data = io.BytesIO()
+            data.writelines(_blocks(path, file, most_bytes, packed=packed))
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    return _decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
+    return _decode(path, data.getvalue()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _blocks(path: Path, file: BinaryIO, most_bytes: int, *, packed: bool) -> Iterator[bytes]:
@@ -62,24 +63,37 @@ def _too_large(path: Path, most_bytes: int) -> InputError:
     return InputError(f"{path} is larger than the limit of {format_bytes(most_bytes)}")
 
 
-def _decode(path: Path, data: bytearray) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if not encoding and len(data) > 1 and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def _decode(path: Path, data: bytes) -> str:
+    """Decode strictly, in the encoding that chardet finds. A guess is announced, with some of what it gave."""
+    import chardet
+
+    found = chardet.detect(
+        data,
+        max_bytes=len(data) + 1,
+        include_encodings=_PLAIN_ENCODINGS + _GUESSED_ENCODINGS,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    encoding = found["encoding"] or "utf-8"  # it names none for text that is rich in control characters
+    # One stray byte would otherwise garble every other character of a UTF-8 file.
+    if encoding == "cp1252" and not data.decode(errors="ignore").isascii():
+        encoding = "utf-8"
     try:
-        return data.decode(encoding or "utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
+        if not found["encoding"]:
+            raise InputError(
+                f"{path} is {found['mime_type']}, and not text; save a sheet as CSV, and unpack any archive but gzip"
+            ) from None
         line = data.count(b"\n", 0, error.start) + 1
-        # A file that has some valid UTF-8 beyond ASCII is damaged UTF-8, not a Windows code page.
-        if not encoding and data.decode(errors="ignore").isascii():
-            try:
-                text = data.decode("cp1252")
-            except UnicodeDecodeError:
-                pass
-            else:
-                log.warning("%s is not UTF-8 (line %d), so it is read as Windows-1252", path, line)
-                return text
         raise InputError(f"{path}, line {line}: not valid {error.encoding}; save the file as UTF-8") from None
+    if encoding in _GUESSED_ENCODINGS:
+        sample = _BEYOND_ASCII.search(text)
+        shown = sample[0] if sample else text[:20]
+        log.warning(
+            "%s is not UTF-8, so it is read as %s, as in %r; if that is wrong, save it as UTF-8", path, encoding, shown
+        )
+    return text
 
 
 def unfenced(text: str) -> str:

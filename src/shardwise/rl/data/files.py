@@ -11,8 +11,6 @@ from shardwise.rl.data.limits import MAX_FILE_BYTES
 from shardwise.rl.data.settings import DATASET_PREFIX
 
 _PARQUET = b"PAR1"
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_OTHER_ARCHIVES = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zX": "xz", b"BZh9": "bzip2"}
 _JSON = re.compile(json_rows.SPACE + r"(\{|\[\s*([\[{\"\]\d#/]|$))")
 
 
@@ -45,10 +43,6 @@ def _read_file(path: Path, expected: tables.Expected) -> Rows:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if opening == _PARQUET:
         return Rows(arrow.read_parquet(path), [path], format="arrow")
-    if opening in _WORKBOOKS:
-        raise InputError(f"{path} is a workbook or a zip file; save the sheet as CSV")
-    if opening in _OTHER_ARCHIVES:
-        raise InputError(f"{path} is packed with {_OTHER_ARCHIVES[opening]}; unpack it, or pack it with gzip")
     text = unfenced(read_text(path, MAX_FILE_BYTES))
     if _JSON.match(text):
         return Rows(list(json_rows.read(path, text)), [path], format="json")
