@@ -1,8 +1,10 @@
-"""The run folder's lock, under faults that pass and holders that are dead."""
+"""The run folder's lock, with holders that are alive, dead, frozen or on another host."""
 
 import errno
 import os
-from pathlib import Path
+import signal
+import socket
+import time
 
 import pytest
 
@@ -11,67 +13,83 @@ from shardwise.journal import lock
 from tests.support.processes import Process, kept
 from tests.sync.support import forked_child, until
 
+EXPIRY = 1.0
+
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.2)
-    monkeypatch.setattr(lock, "_READ_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", EXPIRY)
 
 
-def take(folder):
+def take(folder, host=None):
+    lock.EXPIRY_SECONDS = EXPIRY
+    if host:
+        socket.gethostname = lambda: host
     kept.lock = lock.FolderLock(folder)
 
 
-def test_the_lock_ends_with_its_process_though_a_forked_child_lives_on(tmp_path):
+def check():
+    kept.lock.check()
+
+
+def release():
+    kept.lock.release()
+
+
+def test_the_lock_ends_with_its_process_though_a_forked_child_lives_on(tmp_path, caplog):
     with Process() as driver:
         driver.call(take, tmp_path)
         with forked_child(driver):
             with pytest.raises(InputError, match=f"in use by process {driver.pid}"):
                 lock.FolderLock(tmp_path)
             driver.kill()
-            lock.FolderLock(tmp_path).release()
+            caplog.clear()
+            with caplog.at_level("INFO"):
+                lock.FolderLock(tmp_path).release()
+    assert "waiting" not in caplog.text
 
 
-def test_a_dead_hosts_lock_is_waited_for_while_the_file_server_keeps_it(tmp_path, monkeypatch):
-    (tmp_path / ".lock").write_text("elsewhere 0 process 1 on node\n1\n")
-    refusals = [BlockingIOError()] * 1000
-
-    def flock(*_):
-        if refusals:
-            raise refusals.pop()
-
-    monkeypatch.setattr(lock.fcntl, "flock", flock)
-    with pytest.raises(InputError, match="in use by process 1 on node"):
-        lock.FolderLock(tmp_path)
-    del refusals[10:]
+def test_another_hosts_lock_holds_while_it_lives_and_expires_after_a_kill(tmp_path):
+    with Process() as driver:
+        driver.call(take, tmp_path, "elsewhere")
+        with pytest.raises(InputError, match=f"in use by process {driver.pid} on elsewhere$"):
+            lock.FolderLock(tmp_path)
+    killed = time.monotonic()
     lock.FolderLock(tmp_path).release()
-    assert not refusals
+    assert time.monotonic() - killed >= EXPIRY
 
 
-def test_a_read_that_fails_is_tried_again_and_then_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 3600)  # no beat reads meanwhile
-    held, read_text = lock.FolderLock(tmp_path), Path.read_text
-    faults = [OSError(errno.EIO, os.strerror(errno.EIO))] * 5
-
-    def faulty(path, **options):
-        if faults:
-            raise faults.pop()
-        return read_text(path, **options)
-
-    monkeypatch.setattr(Path, "read_text", faulty)
-    with pytest.raises(RunError, match=r"cannot read .*/\.lock: Input/output error"):
-        held.check()
-    held.check()
-    assert not faults
-    held.release()
+def test_a_run_that_stood_still_learns_that_it_lost_the_folder_and_leaves_the_new_lock(tmp_path):
+    with Process() as driver:
+        driver.call(take, tmp_path, "elsewhere")
+        os.kill(driver.pid, signal.SIGSTOP)
+        ours = lock.FolderLock(tmp_path)
+        os.kill(driver.pid, signal.SIGCONT)
+        with pytest.raises(RunError, match=f"taken over by process {os.getpid()}"):
+            driver.call(check)
+        driver.call(release)
+        ours.check()
+        ours.release()
+        with pytest.raises(RunError, match="taken over by another run"):
+            driver.call(check)
 
 
-def test_the_failure_of_the_heartbeat_reaches_the_next_check(tmp_path):
+def test_a_fault_that_passes_costs_nothing_and_one_that_lasts_is_named(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
     held = lock.FolderLock(tmp_path)
-    held._write = {}.__getitem__
-    until(held._heart.done)
-    assert held._heart.join(10)
-    with pytest.raises(RunError, match=r"(?s)'lock' failed.*KeyError"):
+    with monkeypatch.context() as patch:
+        for name in ("stat", "lstat"):
+            patch.setattr(os, name, fail)
+        held.check()
+        until(lambda: held._lease.compromise)
+    with pytest.raises(RunError, match=r"cannot renew the lock .*Input/output error"):
         held.check()
     held.release()
-    assert not (tmp_path / ".lock").read_text()
+
+
+def test_what_the_first_release_left_is_no_obstacle(tmp_path):
+    (tmp_path / ".lock").touch()
+    lock.FolderLock(tmp_path).release()
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]

@@ -10,8 +10,6 @@ import psutil
 import pytest
 import torch
 
-from shardwise import InputError, RunError
-from shardwise.journal import lock
 from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.trainer.worker import TrainerWorker
@@ -159,20 +157,3 @@ def test_two_runs_cannot_share_a_folder_but_a_dead_one_leaves_it_free(runs):
         assert f"in use by process {first.pid}" in second.err
     until(lambda: not alive(workers), 10)
     runs.train("run", "run.steps=1")
-
-
-def test_another_hosts_lock_holds_while_it_beats_and_then_expires(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 1.0)
-    monkeypatch.setattr(lock.fcntl, "flock", lambda *_: None)  # as on a file system that does not carry locks
-    other = lock.FolderLock(tmp_path)
-    other._owner = other._owner.replace(other._kernel, "elsewhere")
-    other._write(0)
-    with pytest.raises(InputError, match="in use by process"):
-        lock.FolderLock(tmp_path)
-    other._released.set()
-    ours = lock.FolderLock(tmp_path)
-    with pytest.raises(RunError, match="taken over"):
-        other.check()
-    other.release()
-    ours.check()
-    ours.release()
