@@ -45,12 +45,22 @@ class Display:
         self._bar.update(self._task, description=name)
 
     def step(self, line: Mapping[str, Any]) -> None:
+        """Print the step's line. A run that samples is followed by its reward, and any other by its loss."""
+        if "reward/mean" in line:
+            headline = f"reward {_shown(line['reward/mean'], '.3f')}"
+        else:
+            headline = f"loss {_shown(line.get('loss'), '.4f')}"
+        parts = [f"step {line['step']:>{len(str(self._steps))}}/{self._steps}", headline]
+        if "length/mean" in line:
+            parts.append(f"length {line['length/mean']:.1f}")
+        if line.get("turns/mean", 1) != 1:
+            parts.append(f"turns {line['turns/mean']:.1f}")
+        if "grad_norm" in line:
+            parts.append(f"grad norm {_shown(line['grad_norm'], '.3g')}")
         phases = ", ".join(f"{name} {line[f'time/{name}']:.2f}" for name in PHASES if f"time/{name}" in line)
-        self._print(
-            f"step {line['step']:>{len(str(self._steps))}}/{self._steps}  reward {line['reward/mean']:.3f}  "
-            f"length {line['length/mean']:.1f}  grad norm {line['grad_norm']:.3g}  {line['time/step']:.1f} s ({phases})"
-        )
-        self._bar.update(self._task, completed=line["step"], note=f"reward {line['reward/mean']:.3f}")
+        parts.append(f"{line['time/step']:.1f} s ({phases})")
+        self._print("  ".join(parts))
+        self._bar.update(self._task, completed=line["step"], note=headline)
 
     def _print(self, text: str) -> None:
         try:
@@ -58,3 +68,7 @@ class Display:
         except OSError as error:
             target = Path("/proc/self/fd/2").resolve()
             raise RunError(f"cannot write to standard error, which is {target}: {error.strerror}") from None
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "nan" if value is None else format(value, form)

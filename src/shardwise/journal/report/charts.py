@@ -1,89 +1,101 @@
-"""Charts as inline SVG. One with no points is left out."""
+"""Lay charts out, as coordinates for the page's SVG. One with no points is None."""
 
 from collections.abc import Mapping
-from html import escape
+from dataclasses import dataclass, field
 from itertools import cycle
 from statistics import fmean
+from typing import ClassVar, NamedTuple
 
 Points = list[tuple[float, float]]
 
 _COLOURS = ("#2f81f7", "#e8833a", "#3fb950", "#db61a2", "#a371f7", "#8b949e", "#d29922", "#39c5cf")
-_NARROW, _WIDE, _HEIGHT, _LEFT, _MARGIN = 350, 1100, 160, 58, 12
+_NARROW, _WIDE, _MARGIN = 350, 1100, 12
 _MOST_POINTS = 300
 
 
-class _Axes:
-    def __init__(self, width: int, steps: tuple[float, float], values: tuple[float, float], inset: float = 0) -> None:
-        self._width, self._steps, self._values, self._inset = width, steps, values, inset
+class Bar(NamedTuple):
+    colour: str
+    left: float
+    right: float
+    top: float
+    bottom: float
+
+
+@dataclass
+class Chart:
+    height: ClassVar[int] = 160
+    left: ClassVar[int] = 58  # where the plot begins
+
+    title: str
+    colours: dict[str, str]  # by the name of a curve or layer
+    steps: tuple[float, float]
+    values: tuple[float, float]
+    wide: bool = False
+    inset: float = 0  # steps of room at each end
+    curves: dict[str, Points] = field(default_factory=dict)  # by name, in the drawing's coordinates
+    bars: list[Bar] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return _WIDE if self.wide else _NARROW
+
+    @property
+    def right(self) -> int:
+        return self.width - _MARGIN
+
+    @property
+    def ticks(self) -> list[float]:
+        low, high = self.values
+        return sorted({low, (low + high) / 2, high})
 
     def x(self, step: float) -> float:
-        first, last = self._steps[0] - self._inset, self._steps[1] + self._inset
-        return _LEFT + (step - first) / (last - first or 1) * (self._width - _MARGIN - _LEFT)
+        first, last = self.steps[0] - self.inset, self.steps[1] + self.inset
+        return round(self.left + (step - first) / (last - first or 1) * (self.right - self.left), 1)
 
     def y(self, value: float) -> float:
-        low, high = self._values
-        return _HEIGHT - 2 * _MARGIN - (value - low) / (high - low or 1) * (_HEIGHT - 3 * _MARGIN)
-
-    def figure(self, title: str, colours: Mapping[str, str], marks: str) -> str:
-        (first, last), (low, high) = self._steps, self._values
-        axes = "".join(
-            f'<line x1="{_LEFT}" x2="{self._width - _MARGIN}" y1="{self.y(value):.1f}" y2="{self.y(value):.1f}"/>'
-            f'<text x="{_LEFT - 6}" y="{self.y(value) + 4:.1f}" text-anchor="end">{value:.3g}</text>'
-            for value in {low, (low + high) / 2, high}
-        )
-        axes += f'<text x="{_LEFT}" y="{_HEIGHT - 6}">step {first:.0f}</text>'
-        axes += f'<text x="{self._width - _MARGIN}" y="{_HEIGHT - 6}" text-anchor="end">{last:.0f}</text>'
-        legend = "".join(
-            f'<span style="color:{each}">■ {escape(name)}</span>' for name, each in colours.items() if name
-        )
-        return (
-            f'<figure class="{"wide" * (self._width == _WIDE)}"><figcaption>{title}{legend}</figcaption>'
-            f'<svg viewBox="0 0 {self._width} {_HEIGHT}" role="img" aria-label="{title}">{axes}{marks}</svg></figure>'
-        )
+        low, high = self.values
+        return round(self.height - 2 * _MARGIN - (value - low) / (high - low or 1) * (self.height - 3 * _MARGIN), 1)
 
 
-def lines(title: str, curves: Mapping[str, Points]) -> str:
-    colours = {name: colour for name, colour in zip(curves, cycle(_COLOURS)) if curves[name]}
+def lines(title: str, curves: Mapping[str, Points]) -> Chart | None:
+    colours = _colours(curves)
     if not colours:
-        return ""
+        return None
     thinned = {name: _thinned(curves[name]) for name in colours}
-    steps, values = (
-        [step for name in colours for step, _ in curves[name]],
-        [y for each in thinned.values() for _, y in each],
-    )
-    frame, marks = _Axes(_NARROW, (min(steps), max(steps)), (min(values), max(values))), ""
+    steps = [step for points in curves.values() for step, _ in points]
+    values = [value for points in thinned.values() for _, value in points]
+    chart = Chart(title, colours, (min(steps), max(steps)), (min(values), max(values)))
     for name, points in thinned.items():
-        places = [(f"{frame.x(step):.1f}", f"{frame.y(value):.1f}") for step, value in points]
-        path = " ".join(map(",".join, places))
-        marks += f'<polyline points="{path}" fill="none" stroke="{colours[name]}" stroke-width="2"/>'
-        marks += "".join(
-            f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colours[name]}"/>' for x, y in places if len(places) < 10
-        )
-    return frame.figure(title, colours, marks)
+        chart.curves[name] = [(chart.x(step), chart.y(value)) for step, value in points]
+    return chart
 
 
-def stacked(title: str, layers: Mapping[str, Points]) -> str:
-    colours = {name: colour for name, colour in zip(layers, cycle(_COLOURS)) if layers[name]}
+def stacked(title: str, layers: Mapping[str, Points]) -> Chart | None:
+    colours = _colours(layers)
     if not colours:
-        return ""
-    steps, by_step = (
-        sorted({step for points in layers.values() for step, _ in points}),
-        {n: dict(layers[n]) for n in colours},
-    )
-    thinned = {name: _thinned([(step, values.get(step, 0.0)) for step in steps]) for name, values in by_step.items()}
-    bars = list(zip(*thinned.values(), strict=True))
-    highest, width = max(sum(value for _, value in bar) for bar in bars), len(steps) / len(bars)
-    frame, marks = _Axes(_WIDE, (steps[0], steps[-1]), (0, highest), width / 2), ""
-    for bar in bars:
+        return None
+    steps = sorted({step for points in layers.values() for step, _ in points})
+    thinned = []
+    for name in colours:
+        by_step = dict(layers[name])
+        thinned.append(_thinned([(step, by_step.get(step, 0.0)) for step in steps]))
+    stacks = list(zip(*thinned, strict=True))
+    highest = max(sum(value for _, value in stack) for stack in stacks)
+    width = len(steps) / len(stacks)  # in steps
+    chart = Chart(title, colours, (steps[0], steps[-1]), (0, highest), wide=True, inset=width / 2)
+    for stack in stacks:
         bottom = 0.0
-        for colour, (step, value) in zip(colours.values(), bar, strict=True):
-            left, right, top = frame.x(step - 0.4 * width), frame.x(step + 0.4 * width), frame.y(bottom + value)
-            marks += (
-                f'<path d="M{left:.1f} {top:.1f}H{right:.1f}V{frame.y(bottom):.1f}H{left:.1f}" fill="{colour}"/>'
-                * bool(value)
-            )
+        for colour, (step, value) in zip(colours.values(), stack, strict=True):
+            if value:
+                left, right = chart.x(step - 0.4 * width), chart.x(step + 0.4 * width)
+                chart.bars.append(Bar(colour, left, right, chart.y(bottom + value), chart.y(bottom)))
             bottom += value
-    return frame.figure(title, colours, marks)
+    return chart
+
+
+def _colours(series: Mapping[str, Points]) -> dict[str, str]:
+    """Of those that have points. Each keeps its colour, whichever others have none."""
+    return {name: colour for name, colour in zip(series, cycle(_COLOURS)) if series[name]}
 
 
 def _thinned(points: Points) -> Points:

@@ -1,4 +1,8 @@
-from html import escape
+"""Choose the report's curves and samples, and fill its template."""
+
+import functools
+
+import jinja2
 
 from shardwise.base.text import printable
 from shardwise.journal.folder import HIGHLIGHTS, METRICS, VALIDATION, Line, RunFolder
@@ -6,91 +10,88 @@ from shardwise.journal.progress import PHASES
 from shardwise.journal.report import charts
 
 _GIB = 2**30
-_MOST_STEPS_SHOWN, _LONGEST_TEXT = 2000, 2000
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_STYLE = """
-:root{color-scheme:light dark}body{font:15px system-ui,sans-serif;max-width:1120px;margin:2em auto;padding:0 1em}
-main{display:grid;grid-template-columns:repeat(auto-fill,minmax(330px,1fr));gap:1.2em}figure{margin:0}
-figure.wide{grid-column:1/-1}figcaption{font-weight:600}figcaption span{font-weight:400;font-size:12px;margin-left:.7em;
-white-space:nowrap;display:inline-block}svg{width:100%}text{font-size:11px;fill:#7a828c}line{stroke:#8884}
-summary{cursor:pointer;padding:.2em 0}table{border-collapse:collapse;width:100%;table-layout:fixed;margin-bottom:1em}
-td,th{border-top:1px solid #8884;padding:.4em;text-align:left;vertical-align:top;white-space:pre-wrap;
-overflow-wrap:anywhere}td+td{font:13px ui-monospace,monospace}th:first-child{width:6em}
-"""
-
-
-def highlights(samples: list[Line]) -> Line:
-    """A step's best and worst sample, short enough that a long run's page stays small."""
-
-    def shortened(sample: Line) -> Line:
-        texts = {key: sample[key] for key in ("prompt", "completion")}
-        half = _LONGEST_TEXT // 2
-        cut = {
-            key: f"{text[:half]}\n[… see samples/ …]\n{text[-half:]}"
-            for key, text in texts.items()
-            if len(text) > _LONGEST_TEXT
-        }
-        return {"reward": sample["reward"], **texts, **cut}
-
-    ordered = sorted(samples, key=lambda sample: -sample["reward"])
-    return {"best": shortened(ordered[0]), "worst": shortened(ordered[-1])}
+_MOST_STEPS_SHOWN, _MOST_STEPS_OF_EPISODES = 2000, 300
 
 
 def write_report(folder: RunFolder) -> None:
-    metrics, validation, steps = folder.lines(METRICS), folder.lines(VALIDATION), folder.lines(HIGHLIGHTS)
+    metrics = folder.lines(METRICS)
+    steps = [line for line in reversed(folder.lines(HIGHLIGHTS)) if "best" in line]
+    has_episodes = any("messages" in line["best"] or "messages" in line["worst"] for line in steps)
+    shown = steps[: _MOST_STEPS_OF_EPISODES if has_episodes else _MOST_STEPS_SHOWN]
+    page = _template().render(
+        title=folder.path.name,
+        last_step=metrics[-1]["step"] if metrics else None,
+        minutes=sum(line.get("time/step", 0) for line in metrics) / 60,
+        charts=_charts(metrics, folder.lines(VALIDATION)),
+        steps=shown,
+        has_earlier_steps=len(steps) > len(shown),
+    )
+    folder.write("report.html", page)
 
-    def curve(key: str, lines: list[Line] = metrics, unit: float = 1) -> charts.Points:
-        return [(line["step"], line[key] / unit) for line in lines if line.get(key) is not None]
 
-    def named(lines: list[Line], prefix: str, having: str = "") -> dict[str, charts.Points]:
-        keys = [key for key in (lines[-1] if lines else ()) if key.startswith(prefix) and having in key]
-        return {key.removeprefix(prefix): curve(key, lines) for key in keys}
+@functools.cache
+def _template() -> jinja2.Template:
+    """Every value that it prints is escaped, and has its control characters written out."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html.jinja")
 
-    def memory(place: str) -> dict[str, charts.Points]:
-        curves = {phase: curve(f"memory/{phase}/{place}", unit=_GIB) for phase in PHASES}
-        return {phase: points * any(value for _, value in points) for phase, points in curves.items()}
 
-    figures = [
-        charts.lines("Reward", {"training": curve("reward/mean"), "validation": curve("val/reward/mean", validation)}),
-        charts.lines("Parts of the reward", named(metrics, "reward/parts/")),
-        charts.lines("Validation", named(validation, "val/", "/pass@")),
+def _charts(metrics: list[Line], validation: list[Line]) -> list[charts.Chart]:
+    def curve(key: str) -> charts.Points:
+        return _curve(metrics, key)
+
+    def with_validation(key: str) -> dict[str, charts.Points]:
+        return {"training": curve(key), "validation": _curve(validation, f"val/{key}")}
+
+    rewards, turns = with_validation("reward/mean"), with_validation("turns/mean")
+    passes = {name: points for name, points in _curves_under(validation, "val/").items() if "/pass@" in name}
+    one_turn = all(value == 1 for points in turns.values() for _, value in points)
+    found = [
+        charts.lines("Reward", rewards),
+        None if rewards["training"] else charts.lines("Loss", with_validation("loss")),
+        charts.lines("Parts of the reward", _curves_under(metrics, "reward/parts/")),
+        charts.lines("Validation", passes),
+        None if one_turn else charts.lines("Turns an episode", turns),
+        charts.lines("Forks an episode", _unless_all_zero({"": curve("forks/mean")})),
+        charts.lines("Tool use an episode", _tool_use(metrics)),
+        charts.lines("How episodes ended", _unless_all_zero(_curves_under(metrics, "ended/"))),
         charts.lines("KL to the reference", {"": curve("kl")}),
         charts.lines("Entropy", {"": curve("entropy")}),
         charts.lines("Response length", {"": curve("length/mean")}),
         charts.lines("Gradient norm", {"": curve("grad_norm")}),
         charts.lines("Log-probability gap", {"": curve("logprob_gap")}),
-        charts.lines("Peak host memory, GiB", memory("host")),
-        charts.lines("Peak device memory, GiB", memory("device")),
+        charts.lines("Peak host memory, GiB", _memory(metrics, "host")),
+        charts.lines("Peak device memory, GiB", _memory(metrics, "device")),
         charts.stacked("Timeline of phases, seconds", {phase: curve(f"time/{phase}") for phase in PHASES}),
     ]
-    title, shown = _text(folder.path.name), steps[::-1][:_MOST_STEPS_SHOWN]
-    status = (
-        f"Step {metrics[-1]['step']}, after {sum(each['time/step'] for each in metrics) / 60:.1f} min."
-        if metrics
-        else "No step yet."
-    )
-    earlier = "<p>Earlier steps are in samples/.</p>" * (len(steps) > len(shown))
-    folder.write(
-        "report.html",
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>"
-        f"<p>{status}</p><main>{''.join(figures)}</main>"
-        f"<h2>Best and worst completions</h2>{''.join(_step(each, each is shown[0]) for each in shown)}"
-        f"{earlier}</html>\n",
-    )
+    return [chart for chart in found if chart]
 
 
-def _step(line: Line, opened: bool) -> str:
-    rows = [
-        f"<tr><td>{kind} {each['reward']:.3g}<td>{_text(each['prompt'])}<td>{_text(each['completion'])}"
-        for kind, each in (("best", line["best"]), ("worst", line["worst"]))
-    ]
-    return (
-        f"<details{' open' * opened}><summary>Step {line['step']:d}</summary>"
-        f"<table><tr><th>Reward<th>Prompt<th>Completion{''.join(rows)}</table></details>"
-    )
+def _curve(lines: list[Line], key: str, unit: float = 1) -> charts.Points:
+    return [(line["step"], line[key] / unit) for line in lines if line.get(key) is not None]
 
 
-def _text(text: str) -> str:
-    return escape(printable(text))
+def _curves_under(lines: list[Line], prefix: str) -> dict[str, charts.Points]:
+    keys = dict.fromkeys(key for line in lines for key in line if key.startswith(prefix))
+    return {key.removeprefix(prefix): _curve(lines, key) for key in keys}
+
+
+def _tool_use(metrics: list[Line]) -> dict[str, charts.Points]:
+    """That there are no errors is worth seeing, once there are calls."""
+    curves = _curves_under(metrics, "tools/")
+    return curves if any(_unless_all_zero(curves).values()) else {}
+
+
+def _memory(metrics: list[Line], place: str) -> dict[str, charts.Points]:
+    return _unless_all_zero({phase: _curve(metrics, f"memory/{phase}/{place}", _GIB) for phase in PHASES})
+
+
+def _unless_all_zero(curves: dict[str, charts.Points]) -> dict[str, charts.Points]:
+    return {name: points if any(value for _, value in points) else [] for name, points in curves.items()}
