@@ -8,7 +8,11 @@ from tests.support import hosts as test_hosts
 
 _ROOT = Path(__file__).resolve().parent.parent
 
+pytest_plugins = ["tests.support.store"]
+
 os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
