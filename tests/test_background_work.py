@@ -29,7 +29,6 @@ MADE_TO_RAISE = {
     "lane": "sync/test_faults.py::test_the_failure_of_a_lane_reaches_the_pull",
     "linger": "sync/test_faults.py::test_the_failure_of_a_lingering_catalog_is_logged",
     "listen": "run/test_scorer.py::test_a_worker_whose_thread_raises_says_why_and_ends",
-    "lock": "run/test_lock.py::test_the_failure_of_the_heartbeat_reaches_the_next_check",
     "prefetch": "test_background_work.py::test_the_failure_of_the_optimizers_prefetch_reaches_the_step",
     "rejoin": "sync/test_faults.py::test_the_failure_of_the_rejoining_thread_reaches_the_next_push",
     "relay": "run/test_ray.py::test_the_failure_of_a_relay_ends_its_worker",

@@ -44,6 +44,7 @@ class Trajectory(msgspec.Struct, eq=False):
     parts: dict[str, float] = {}  # of the reward, by name
     tool_calls: int = 0
     tool_errors: int = 0
+    state: dict[str, Any] | None = None  # the plain attributes of an environment of TRL's kind, for its rewards
 
     @property
     def tokens(self) -> Ids:
