@@ -6,22 +6,32 @@ from msgspec.structs import replace
 
 from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
+from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
+from shardwise.rl.algorithms.settings import SFT
+from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.ranks import Trainer
 from shardwise.rl.workers.placement import Placement
 from shardwise.rl.workers.workers import Workers
 
 
-def start_trainer(workers: Workers, config: Config, model_folder: Path, placement: Placement) -> Trainer:
+def start_trainer(
+    workers: Workers, config: Config, model_folder: Path, placement: Placement, sampling: Sampling
+) -> Trainer:
+    """Start its ranks. `sampling` says which distribution the policy's log-probabilities are of."""
     algorithm = config.algorithm
     if algorithm.importance is None and config.rollout.ahead:
         algorithm = replace(algorithm, importance="token")
+    distribution = Distribution(sampling.temperature, sampling.vocabulary, sampling.banned)
+    if algorithm.loss == SFT:  # nothing is sampled, and validation is to measure what training does
+        distribution = MODELS_OWN
     setup = TrainerSetup(
         model=replace(config.model, path=str(model_folder)),
         trainer=config.trainer,
         optim=config.optim,
         algorithm=algorithm,
         lora=config.lora,
+        distribution=distribution,
         offload_folder=config.trainer.offload.dir or config.run.dir,
         budget=parse_budget(config.sync.budget),
         seed=config.run.seed,

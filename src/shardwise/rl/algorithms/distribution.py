@@ -1,10 +1,23 @@
 """The one definition of the policy's distribution, for the generator and the trainer alike."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 _IMPOSSIBLE = -1e30  # finite, so that it adds 0 and not NaN to an entropy
+
+
+class Distribution(NamedTuple):
+    """The arguments of `log_distribution`."""
+
+    temperature: float
+    vocabulary: int
+    banned: tuple[int, ...]
+
+
+MODELS_OWN = Distribution(1.0, 2**31 - 1, ())
+"""All of a model's logits as they are, as in transformers' own loss."""
 
 
 def log_distribution(

@@ -1,6 +1,6 @@
 """Losses per token. The caller weighs and sums them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,16 +14,24 @@ _LARGEST_KL = 10.0
 
 
 class Tokens(NamedTuple):
-    """The trained tokens of whole samples, one entry each."""
+    """The trained tokens of whole datums, one entry each. A datum's further columns are attributes too."""
 
     logprobs: Tensor  # with a gradient
     old_logprobs: Tensor  # from the weights at the start of the step
     rollout_logprobs: Tensor  # from the generator
     advantages: Tensor
-    sample: Tensor  # which sample of the micro-batch it belongs to
+    sample: Tensor  # which datum of the micro-batch it belongs to
+    ids: Tensor | None = None
+    entropy: Tensor | None = None  # of the distribution at its place, with a gradient
+    columns: Mapping[str, Tensor] = {}  # all that every datum has, `weights` among them
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in self.columns:
+            raise AttributeError(f"not every datum has the column {name}", name=name, obj=self)
+        return self.columns[name]
 
     def sample_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum of `values` over its sample."""
+        """For each token, the sum of `values` over its datum."""
         return values.new_zeros(len(values)).index_add(0, self.sample, values)[self.sample]
 
 

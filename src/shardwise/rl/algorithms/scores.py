@@ -2,24 +2,16 @@
 
 from collections.abc import Iterator
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.rl.algorithms.distribution import log_distribution
+from shardwise.rl.algorithms.distribution import Distribution, log_distribution
 from shardwise.weights import device
 from shardwise.weights.device import kernels, shortcuts
 
 ROWS_IN_FP32 = 64  # at once, on the plain path, which holds a few such tensors
-
-
-class Distribution(NamedTuple):
-    """The arguments of `log_distribution`."""
-
-    temperature: float
-    vocabulary: int
-    banned: tuple[int, ...]
 
 
 def score(logits: Tensor, targets: Tensor, distribution: Distribution, *, fused: bool) -> tuple[Tensor, Tensor]:

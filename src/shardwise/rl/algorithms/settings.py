@@ -4,6 +4,7 @@ from shardwise.base.settings import Count, CountOrZero, Fraction, Positive, Posi
 
 ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce", "reinforce++", "reinforce++_baseline")
 LOSSES = ("ppo", "gspo", "cispo")
+SFT = "sft"  # a loss too, but one that needs no samples
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 KLEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 
@@ -14,7 +15,7 @@ def _choices(names: tuple[str, ...]) -> str:
 
 class AlgorithmSettings(Section, frozen=True):
     advantage: Annotated[Text, doc(_choices(ADVANTAGES))] = "grpo"
-    loss: Annotated[Text, doc(_choices(LOSSES))] = "ppo"
+    loss: Annotated[Text, doc(_choices((*LOSSES, SFT)))] = "ppo"
     aggregation: Annotated[
         Aggregation | None, doc("how tokens' losses are averaged; by default as the advantage's or loss's paper has it")
     ] = None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Indices, Line, Row, pack
 from shardwise.weights import device
 from shardwise.weights.device import kernels, shortcuts
@@ -116,7 +117,7 @@ def uses_kernel(on: torch.device, dtype: torch.dtype, heads: int, key_heads: int
     if not kernels.has_varlen_attention(on, dtype, width):
         return False
     shared = (1,) * 40
-    row = pack([Line((), tokens, 0) for tokens in (shared + (2,) * 150, shared + (3,) * 30, (4,) * 9)])
+    row = pack([Line((), as_ids(tokens)) for tokens in (shared + (2,) * 150, shared + (3,) * 30, (4,) * 9)])
 
     def output_and_gradients(*, kernel: bool) -> list[Tensor]:
         attention = RowAttention(row, on)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shardwise.rl.model.attention import RowAttention
 from shardwise.rl.model.build import language_model
 from shardwise.rl.model.vision import Vision
+from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Line, Row, pack
 from shardwise.weights import device
 from shardwise.weights.adapters.module import reshard
@@ -45,7 +46,7 @@ def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
     if known := obstacle(model):
         return known
     config = language_model(model).config
-    row = pack([Line((), tokens[: getattr(config, "max_position_embeddings", None)], 0) for tokens in _PROBE])
+    row = pack([Line((), as_ids(tokens[: getattr(config, "max_position_embeddings", None)])) for tokens in _PROBE])
     usual = config._attn_implementation
     with torch.no_grad():
         plain = model(input_ids=torch.tensor([line[:_COMPARED] for line in _PROBE], device=on), use_cache=False).logits

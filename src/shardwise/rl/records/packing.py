@@ -1,33 +1,39 @@
 """Lay sequences in one row with no padding, and with what they start with in common only once.
 
 Sorted, each sequence shares the most with the one before it. So it adds one run of tokens to the
-row, and that covers a group's prompt, a system message, and responses that begin alike.
+row, and that covers a group's prompt, a system message, and the branches of an episode.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.rl.records.rollout import Rollout
+from shardwise.rl.records.arrays import Ids
 
 Indices = NDArray[np.int64]
 
+_SORTED_IN_PARTS = 8
+_LEAST_SORTED_AT_ONCE = 256  # tokens
+
 
 class Line(NamedTuple):
-    """A sequence to pack. Within a regime, the order of the fields is the order of sorting."""
+    """A sequence to pack."""
 
-    images: tuple[str, ...]
-    tokens: tuple[int, ...]
-    prompt_length: int
+    images: tuple[str, ...]  # by key
+    tokens: Ids
+    prompt_length: int = 0  # without `places`, each image is taken to fill this many tokens from the start
     regime: int = 0  # of its rotary frequencies; lines in different ones share nothing
+    places: tuple[tuple[int, int], ...] = ()  # where each image's tokens start and stop
 
-    @staticmethod
-    def of(rollout: Rollout, regime: int = 0) -> "Line":
-        """Nothing is predicted from the last token."""
-        return Line(rollout.images, (rollout.prompt + rollout.response)[:-1], len(rollout.prompt), regime)
+    def placed_images(self) -> list[tuple[str, int, int]]:
+        """Each image's key, start and stop."""
+        places = self.places or [(0, self.prompt_length)] * len(self.images)
+        return [(key, start, stop) for key, (start, stop) in zip(self.images, places, strict=True)]
 
 
 class Stretch(NamedTuple):
@@ -43,32 +49,76 @@ class Row(NamedTuple):
     paths: list[Indices]  # for each line, where in the row each of its tokens is
     runs: list[Stretch]  # in the order of the row
 
+    @property
+    def images(self) -> list[str]:
+        """The keys of the images whose tokens are in the row, in its order."""
+        return [
+            key for run in self.runs for key, start, _ in self.lines[run.line].placed_images() if start >= run.shared
+        ]
+
     def regimes(self) -> Indices:
         """That of each token."""
         own_lengths = [len(self.paths[run.line]) - run.shared for run in self.runs]
         return np.repeat([self.lines[run.line].regime for run in self.runs], own_lengths)
 
 
-def shared_lengths(ordered: Sequence[Line]) -> list[int]:
-    """How many tokens each line takes from the one before it."""
-    return [0, *(_shared(before, line) for before, line in pairwise(ordered))][: len(ordered)]
-
-
 def pack(lines: Sequence[Line]) -> Row:
-    order = sorted(range(len(lines)), key=lambda index: (lines[index].regime, lines[index]))
-    tokens: list[int] = []
-    paths, runs, path = {}, [], np.arange(0)
-    for index, shared in zip(order, shared_lengths([lines[index] for index in order]), strict=True):
-        own = lines[index].tokens[shared:]
-        path = paths[index] = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + len(own))])
-        tokens += own
-        runs += [Stretch(index, shared)] if own else []
-    return Row(lines, np.array(tokens, dtype=np.int64), [paths[index] for index in range(len(lines))], runs)
+    order = packing_order(lines.__getitem__, [len(line.tokens) for line in lines])
+    pieces, paths, runs = [], {}, []
+    path, filled = np.arange(0), 0
+    for index, shared in zip(order, shared_lengths(lines[index] for index in order), strict=True):
+        own = np.asarray(lines[index].tokens[shared:], np.int64)
+        path = paths[index] = np.concatenate([path[:shared], np.arange(filled, filled + len(own))])
+        pieces.append(own)
+        filled += len(own)
+        if len(own):
+            runs.append(Stretch(index, shared))
+    return Row(lines, np.concatenate(pieces), [paths[index] for index in range(len(lines))], runs)
+
+
+def packing_order(line_at: Callable[[int], Line], lengths: Sequence[int]) -> list[int]:
+    """The indices of lines, sorted by regime and then by tokens. Equal lines keep their order.
+
+    It compares a part of the tokens at a time, so it never holds a copy of them all.
+    """
+    width = max(_LEAST_SORTED_AT_ONCE, max(lengths, default=0) // _SORTED_IN_PARTS)
+
+    def sort_from(start: int, indices: Sequence[int]) -> list[int]:
+        if len(indices) == 1 or all(lengths[index] <= start for index in indices):
+            return list(indices)
+        alike = defaultdict(list)
+        for index in indices:
+            line = line_at(index)
+            alike[line.regime, _sorting_bytes(line, start, start + width)].append(index)
+        ties = [alike.pop(key) for key in sorted(alike)]
+        return [index for tied in ties for index in sort_from(start + width, tied)]
+
+    return sort_from(0, range(len(lengths)))
+
+
+def shared_lengths(ordered: Iterable[Line]) -> list[int]:
+    """How many tokens each of one or more lines takes from the one before it."""
+    return [0, *(_shared(before, line) for before, line in pairwise(ordered))]
+
+
+def _sorting_bytes(line: Line, start: int, stop: int) -> bytes:
+    """Some of a line's tokens, as bytes that sort as they do. An image's first token stands for its content."""
+    tokens = np.array(line.tokens[start:stop], ">u4")
+    for key, first, _ in line.placed_images():
+        if start <= first < stop:
+            tokens[first - start] = zlib.crc32(key.encode(), int(tokens[first - start]))
+    return tokens.tobytes()
 
 
 def _shared(before: Line, line: Line) -> int:
-    if before.images != line.images or before.regime != line.regime:
+    if before.regime != line.regime:
         return 0
-    pairs = enumerate(zip(before.tokens, line.tokens, strict=False))
-    length = next((at for at, (one, other) in pairs if one != other), min(len(before.tokens), len(line.tokens)))
-    return 0 if line.images and length < line.prompt_length else length  # an image's tokens are never divided
+    length = min(len(before.tokens), len(line.tokens))
+    differs = np.not_equal(before.tokens[:length], line.tokens[:length])
+    if differs.any():
+        length = int(differs.argmax())
+    for pair in zip_longest(before.placed_images(), line.placed_images()):
+        for _, start, stop in filter(None, pair):
+            if pair[0] != pair[1] or stop > length:  # an image is shared whole, or not at all
+                length = min(length, start)
+    return length

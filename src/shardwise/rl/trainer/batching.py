@@ -1,81 +1,107 @@
-"""Divide a step's samples into updates, ranks and micro-batches, in one plan for all ranks."""
+"""Divide datums among ranks and micro-batches, in one plan for all ranks."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import msgspec
-from msgspec.structs import replace
+import numpy as np
 
-from shardwise.rl.algorithms.settings import AlgorithmSettings
-from shardwise.rl.algorithms.weighting import token_weights
-from shardwise.rl.records.packing import Line, shared_lengths
-from shardwise.rl.records.rollout import Sample
+from shardwise.rl.records.arrays import Reals, as_ids, as_reals
+from shardwise.rl.records.packing import packing_order, shared_lengths
+from shardwise.rl.trainer.entries import Entry
+from shardwise.rl.trainer.messages import MicroBatch
 
-MicroBatch = list[Sample]
-_MOST_SHARING = 16  # attention still gathers a shared token's keys for each of its samples
+_MOST_SHARING = 16  # attention still gathers a shared token's keys for each of its datums
 
 
-class Update(msgspec.Struct, frozen=True):
-    """One rank's part of one optimizer update. All ranks have equally many micro-batches; some may be empty."""
+@dataclass(order=True, slots=True)
+class _Cut:
+    """Consecutive entries that form a micro-batch."""
 
-    micro_batches: list[MicroBatch]
-    tokens: int  # that count for the loss, on all ranks together
-    has_gradient: bool
-    images: dict[str, bytes]
-    has_images: bool = False  # in any of its samples, on any rank, also those that are not run
-
-
-def plan_updates(
-    groups: Sequence[Sequence[Sample]],
-    images: Mapping[str, bytes],
-    algorithm: AlgorithmSettings,
-    ranks: int,
-    most_tokens: int,
-    *,
-    packed: bool,
-) -> list[list[Update]]:
-    """Each rank's updates. A sample that can have no gradient counts in the mean, but is not run."""
-    by_rank: list[list[Update]] = [[] for _ in range(ranks)]
-    for index in range(min(algorithm.mini_batches, len(groups))):
-        samples = list(chain.from_iterable(groups[index :: algorithm.mini_batches]))
-        lengths = [sum(sample.rollout.loss_mask) for sample in samples]
-        weights = token_weights(algorithm.chosen_aggregation, lengths, samples[0].rollout.sampling.max_new_tokens)
-        samples = [replace(sample, weight=weight) for sample, weight in zip(samples, weights, strict=True)]
-        needed = [sample for sample in samples if sample.advantage or algorithm.needs_flat_samples]
-        # One group is always read, which keeps the log-probability check alive.
-        shares = cut_micro_batches(needed or samples[: len(groups[index])], ranks, most_tokens, packed=packed)
-        has_images = any(sample.rollout.images for sample in samples)
-        for updates, micro_batches in zip(by_rank, shares, strict=True):
-            used = {key: images[key] for batch in micro_batches for sample in batch for key in sample.rollout.images}
-            updates.append(Update(micro_batches, sum(lengths), bool(needed), used, has_images))
-    return by_rank
+    tokens: int
+    start: int
+    stop: int
 
 
-def cut_micro_batches(
-    samples: Sequence[Sample], ranks: int, most_tokens: int, *, packed: bool
-) -> list[list[MicroBatch]]:
-    """As few as fit, and even, since the ranks wait for each other after each. A longer sample is alone."""
-    ordered = sorted(samples, key=lambda sample: Line.of(sample.rollout) if packed else -len(sample.rollout))
-    lines = [Line.of(sample.rollout) for sample in ordered]
-    shared = shared_lengths(lines) if packed else []
+class Plan:
+    """Which datums run together, and where. A datum with no weight is not run.
 
-    def cut(limit: int) -> list[list[int]]:
-        """Each micro-batch as its tokens, its start and its stop."""
-        batches: list[list[int]] = []
-        gathered = 0
-        for at, line in enumerate(lines):
-            length = len(line.tokens)
-            if batches:
-                added = length - shared[at] if packed else len(lines[batches[-1][1]].tokens)
-                if batches[-1][0] + added <= limit and (gathered := gathered + length) <= _MOST_SHARING * most_tokens:
-                    batches[-1] = [batches[-1][0] + added, batches[-1][1], at + 1]
-                    continue
-            batches.append([gathered := length, at, at + 1])
-        return batches
+    The ranks wait for each other after each micro-batch, so they work in rounds, in which each has one.
+    """
+
+    def __init__(self, entries: Sequence[Entry], ranks: int, most_tokens: int, *, packed: bool) -> None:
+        self.entries = entries
+        self._has_images = any(entry.datum.images for entry in entries)
+        weighted = [index for index, entry in enumerate(entries) if entry.read]
+        batches = _cut_micro_batches([entries[index] for index in weighted], ranks, most_tokens, packed=packed)
+        self._members = [[weighted[at] for at in batch] for batch in batches]
+        self._ranks = ranks
+        self.rounds = max(1, -(-len(batches) // ranks))
+
+    def members(self, round_: int, rank: int) -> list[int]:
+        """The indices of the datums in a micro-batch."""
+        at = round_ * self._ranks + rank
+        return self._members[at] if at < len(self._members) else []
+
+    def micro_batch(self, round_: int, rank: int, columns: Sequence[str]) -> MicroBatch:
+        """Gather a micro-batch's arrays. A column that a datum lacks is NaN there."""
+        entries = [self.entries[index] for index in self.members(round_, rank)]
+        masks = [entry.datum.read("weights") != 0 for entry in entries]
+
+        def of_trained(name: str) -> list[Reals]:
+            return [
+                entry.datum.read(name)[mask] if name in entry.datum else np.full(mask.sum(), np.nan, np.float32)
+                for entry, mask in zip(entries, masks, strict=True)
+            ]
+
+        return MicroBatch(
+            lines=[entry.line() for entry in entries],
+            lengths=[entry.length for entry in entries],
+            trained=[as_ids(np.flatnonzero(mask)) for mask in masks],
+            targets=np.concatenate([as_ids([]), *of_trained("tokens")]),
+            columns={name: np.concatenate([as_reals([]), *of_trained(name)]) for name in columns},
+            images={key: file for each in entries for key, file in zip(each.images, each.datum.images, strict=False)},
+            last=round_ == self.rounds - 1,
+            pass_has_images=self._has_images,
+        )
+
+    def zeros(self) -> list[Reals]:
+        """An array for each datum, for `spread` to fill."""
+        return [np.zeros(entry.length, np.float32) for entry in self.entries]
+
+    def spread(self, round_: int, rank: int, values: Reals, into: list[Reals]) -> None:
+        """Put the values of a micro-batch's trained tokens in their places."""
+        for index in self.members(round_, rank):
+            mask = self.entries[index].datum.read("weights") != 0
+            count = np.count_nonzero(mask)
+            into[index][mask], values = values[:count], values[count:]
+
+
+def _cut_micro_batches(entries: Sequence[Entry], ranks: int, most_tokens: int, *, packed: bool) -> list[list[int]]:
+    """The indices in each micro-batch, the largest first: in as few rounds as fit, and even. A longer one is alone."""
+    if not entries:
+        return []
+    if packed:
+        order = packing_order(lambda index: entries[index].line(), [entry.read for entry in entries])
+        shared = shared_lengths(entries[index].line() for index in order)
+    else:
+        order = sorted(range(len(entries)), key=lambda index: -entries[index].read)
+    lengths = [entries[index].read for index in order]
+
+    def cut(limit: int) -> list[_Cut]:
+        current, gathered = _Cut(lengths[0], 0, 1), lengths[0]
+        cuts = [current]
+        for at in range(1, len(lengths)):
+            added = lengths[at] - shared[at] if packed else lengths[current.start]
+            gathered += lengths[at]
+            if current.tokens + added <= limit and gathered <= _MOST_SHARING * most_tokens:
+                current.tokens += added
+                current.stop = at + 1
+            else:
+                current, gathered = _Cut(lengths[at], at, at + 1), lengths[at]
+                cuts.append(current)
+        return cuts
 
     rounds = -(-len(cut(most_tokens)) // ranks)
     limit = bisect_left(range(most_tokens), True, key=lambda limit: len(cut(limit)) <= rounds * ranks)
-    batches = [ordered[start:stop] for _, start, stop in sorted(cut(limit), reverse=True)]
-    batches += [[] for _ in range(rounds * ranks - len(batches))]
-    return [batches[rank::ranks] for rank in range(ranks)]
+    return [order[each.start : each.stop] for each in sorted(cut(limit), reverse=True)]

@@ -1,9 +1,14 @@
 """What the driver and a trainer rank exchange."""
 
+from typing import NamedTuple
+
 import msgspec
 
+from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.arrays import Ids, Reals
+from shardwise.rl.records.packing import Line
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights.sync.settings import SyncSettings
 
@@ -14,6 +19,7 @@ class TrainerSetup(msgspec.Struct, frozen=True):
     optim: OptimSettings
     algorithm: AlgorithmSettings
     lora: LoraSettings
+    distribution: Distribution  # that the policy samples from
     offload_folder: str
     budget: int
     seed: int = 0
@@ -35,8 +41,58 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     reachable: list[int]  # the indices of the devices with which it can share memory
 
 
-class StepResult(msgspec.Struct, frozen=True):
-    """The same on every rank."""
+class ModelLimits(msgspec.Struct, frozen=True):
+    """What data a model can take."""
 
+    ids: int  # rows of its embedding
+    context: int | None
+    obstacle: str | None  # why it cannot take packed rows
+    placeholders: tuple[int, ...]  # the ids that stand for images; none if it takes none
+
+
+class MicroBatch(msgspec.Struct, frozen=True, eq=False):
+    """The datums of one forward pass. It is empty on a rank that only has to join the others' collectives."""
+
+    lines: list[Line]  # what the model reads: nothing from a datum's last trained token on
+    lengths: list[int]  # of the whole datums
+    trained: list[Ids]  # for each datum, the indices of its tokens with a weight
+    targets: Ids  # the ids of all those tokens, joined
+    columns: dict[str, Reals]  # for the same tokens, `weights` among them
+    images: dict[str, bytes]  # by key
+    last: bool = True  # of this rank's part of the pass
+    pass_has_images: bool = False  # in any datum, on any rank, also those that have no weight and are not run
+
+
+class Sums(NamedTuple):
+    """Figures that add up over micro-batches."""
+
+    loss: float = 0.0
+    kl: float = 0.0  # weighted, as it is in the loss, but without its coefficient
+    clipped: float = 0.0  # tokens
+    entropy: float = 0.0
+    logprob_gap: float = 0.0
+
+
+class BatchResult(msgspec.Struct, frozen=True, eq=False):
+    """What came of a micro-batch."""
+
+    sums: Sums
+    trained: int  # tokens
+    computed: int  # tokens, after sharing and with any padding
+    logprobs: Reals | None  # of its trained tokens, if they were asked for
+
+
+class PassResult(msgspec.Struct, frozen=True, eq=False):
+    """What `forward_backward` gives."""
+
+    loss: float  # the sum of each token's weight times its loss
     metrics: dict[str, float]
-    skipped_updates: int  # because their gradient was not finite
+    sums: Sums  # for a caller that averages over several passes
+    logprobs: list[Reals] | None = None  # as `forward` gives them, if they were asked for
+
+
+class StepResult(msgspec.Struct, frozen=True):
+    """What `optim_step` gives."""
+
+    grad_norm: float  # before clipping
+    skipped: bool  # because the gradient was not finite

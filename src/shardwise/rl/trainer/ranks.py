@@ -1,23 +1,36 @@
+"""The trainer as the driver sees it: all its ranks, behind one object."""
+
+import math
+import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, Concatenate
 
 from msgspec.structs import replace
 
-from shardwise.rl.records.rollout import Sample
-from shardwise.rl.trainer.batching import Update, plan_updates
-from shardwise.rl.trainer.messages import DeviceFacts, StepResult, TrainerSetup
-from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
+from shardwise.errors import InputError, RunError
+from shardwise.rl.algorithms.objective import is_built_in
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.trainer.backend import POLICY, REFERENCE
+from shardwise.rl.trainer.entries import Picture, Reader
+from shardwise.rl.trainer.messages import DeviceFacts, PassResult, StepResult, TrainerSetup
+from shardwise.rl.trainer.passes import Pass
 from shardwise.rl.trainer.worker import Part, TrainerWorker
 from shardwise.rl.workers.placement import Placement
-from shardwise.rl.workers.remote import Arguments, Remote, Result, Spec
+from shardwise.rl.workers.remote import Arguments, Pending, Remote, Result, Spec
 from shardwise.rl.workers.workers import Workers
+from shardwise.weights.checkpoint import adapter, values
 from shardwise.weights.sync.staging import Slots
 
 # Whoever offloads to disk is short of host memory, and glibc would keep much of what is saved as free heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
-
-Groups = Sequence[Sequence[Sample]]
+_ROUNDS_IN_A_CALL = 2
+_CALLS_AHEAD = 2  # of the one that a rank works on, so that it never waits for the driver
+_IMAGES_AT_ONCE = 64
+_IMAGES_REMEMBERED = 1 << 16
 
 
 class Trainer:
@@ -25,7 +38,9 @@ class Trainer:
         """`beside_generator` says that both work at the same time, and so share the host's cores."""
         self._workers, self._setup, offload = workers, setup, setup.trainer.offload
         self.slots: Slots = "host"  # of the next publisher
-        self._packs = False
+        self._reader: Reader | None = None
+        self._image_tokens: dict[str, int] = {}  # by key
+        self._sending = threading.Lock()  # so that all ranks get the calls of two threads in one order
         self._address: str | None = None
         self._ranks: list[Remote[TrainerWorker]] = []
         environment = _RETURN_FREED_MEMORY if "disk" in (offload.optimizer, offload.params, offload.reference) else {}
@@ -52,15 +67,20 @@ class Trainer:
         self._on_all(TrainerWorker.load)
         self._start()
 
-    def restore(self, path: Path) -> dict[str, Any] | str:
-        """The checkpoint's `extra`, or what is wrong with it."""
-        outcome: dict[str, Any] | str = self._on_all(TrainerWorker.restore, str(path))[0]
-        if not isinstance(outcome, str):
-            self._start()
-        return outcome
+    def restore(self, path: str) -> dict[str, Any]:
+        """Fill the policy and its optimizer from a checkpoint, and return its `extra`.
 
-    def save(self, path: Path, extra: dict[str, Any], *, background: bool) -> None:
-        self._on_all(TrainerWorker.save, str(path), extra, background, self._setup.base)
+        After a `DamagedCheckpointError`, another may be tried.
+        """
+        extra: dict[str, Any] = values.decode(self._on_all(TrainerWorker.restore, path)[0])
+        self._start()
+        return extra
+
+    def save(self, path: str, extra: Mapping[str, Any], *, background: bool) -> None:
+        """Save the policy and its optimizer. A gradient that has not been applied is kept, but not saved."""
+        if self._setup.lora.rank and adapter.EXTRA_KEY in extra:
+            raise InputError(f"extra: the key {adapter.EXTRA_KEY!r} is taken, by the description of the adapters")
+        self._on_all(TrainerWorker.save, path, values.encode(dict(extra), "extra"), background)
 
     def finish_saving(self) -> None:
         self._on_all(TrainerWorker.finish_saving)
@@ -85,13 +105,33 @@ class Trainer:
         assert self.address
         return int(max(self._on_all(TrainerWorker.push, version)))
 
-    def step(self, groups: Groups, images: Mapping[str, bytes], lr: float) -> StepResult:
-        plans, sampling = self._plan(groups, images), groups[0][0].rollout.sampling
-        calls = [
-            rank.call(TrainerWorker.step, each, sampling, lr) for rank, each in zip(self._ranks, plans, strict=True)
-        ]
-        result: StepResult = self._workers.collect(calls)[0]
-        return result
+    def forward(self, data: Sequence[Datum], model: str = POLICY) -> list[Reals]:
+        """For each datum, the log-probability of each token with a weight, and 0 for the others."""
+        _check_model(model, trained=False)
+        logprobs = self._run_pass(data, model, None, logprobs=True).logprobs
+        assert logprobs is not None
+        return logprobs
+
+    def forward_backward(
+        self, data: Sequence[Datum], loss: str = "ppo", model: str = POLICY, *, logprobs: bool = False
+    ) -> PassResult:
+        """Add the gradient of the sum of each token's weight times its loss. It accumulates until `optim_step`.
+
+        With `logprobs`, the result also has the log-probabilities that the loss was given.
+        """
+        _check_model(model, trained=True)
+        if not is_built_in(loss):
+            file, _, function = loss.rpartition(":")
+            loss = f"{Path(file).expanduser().absolute()}:{function}"  # the ranks have a directory of their own
+        return self._run_pass(data, model, loss, logprobs=logprobs).result()
+
+    def optim_step(self, lr: float, model: str = POLICY) -> StepResult:
+        """Clip and apply the gradient, unless it is not finite, and clear it."""
+        _check_model(model, trained=True)
+        if not (isinstance(lr, Real) and math.isfinite(lr) and float(lr) >= 0):
+            raise InputError(f"lr must be a finite number from 0, not {lr!r}")
+        norm = self._on_all(TrainerWorker.optim_step, model, float(lr))[0]
+        return StepResult(norm, skipped=not math.isfinite(norm))
 
     def park(self, part: Part) -> None:
         self._on_all(TrainerWorker.park, part)
@@ -99,13 +139,9 @@ class Trainer:
     def unpark(self, part: Part) -> None:
         self._on_all(TrainerWorker.unpark, part)
 
-    def sketch_gradient(self, groups: Groups, images: Mapping[str, bytes]) -> list[float]:
-        plans, sampling = self._plan(groups, images), groups[0][0].rollout.sampling
-        calls = [
-            rank.call(TrainerWorker.sketch_gradient, updates[0], sampling)
-            for rank, updates in zip(self._ranks, plans, strict=True)
-        ]
-        return list(self._workers.collect(calls)[0])
+    def sketch_gradient(self) -> list[float]:
+        """Clear the gradient, and give a few numbers of it that no layout changes."""
+        return self._on_all(TrainerWorker.sketch_gradient)[0]
 
     def compute_dtype(self) -> str:
         return str(self._on_all(TrainerWorker.compute_dtype)[0])
@@ -117,16 +153,63 @@ class Trainer:
         return self._workers.snapshot_memory(self._ranks)
 
     def _start(self) -> None:
-        self._packs = self._on_all(TrainerWorker.start)[0]
+        if self._reader is None:  # a restore may follow a load
+            self._reader = Reader(self._on_all(TrainerWorker.start)[0], self._count_image_tokens)
 
-    def _plan(self, groups: Groups, images: Mapping[str, bytes]) -> list[list[Update]]:
-        """For each rank. Those that split a layer between them get the same samples."""
-        settings = self._setup.trainer
-        tokens = settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
-        plans = plan_updates(
-            groups, images, self._setup.algorithm, settings.ranks // settings.tp, tokens, packed=self._packs
-        )
-        return [plans[rank // settings.tp] for rank in range(settings.ranks)]
+    def _run_pass(self, data: Sequence[Datum], model: str, loss: str | None, *, logprobs: bool) -> Pass:
+        assert self._reader, "the trainer has no weights yet"
+        work = Pass(data, loss, self._setup, self._reader, logprobs=logprobs)
+        self._on_all(TrainerWorker.begin_pass, model, loss)
+        unanswered: deque[list[Pending[None]]] = deque()
+        for start in range(0, work.rounds, _ROUNDS_IN_A_CALL):
+            rounds = range(start, min(start + _ROUNDS_IN_A_CALL, work.rounds))
+            unanswered.append(self._send_rounds(work, rounds, model, loss))
+            if len(unanswered) > _CALLS_AHEAD:
+                self._workers.collect(unanswered.popleft())
+        for calls in unanswered:
+            self._workers.collect(calls)
+        self._end_pass(work)
+        return work
+
+    def _send_rounds(self, work: Pass, rounds: range, model: str, loss: str | None) -> list[Pending[None]]:
+        calls, tp = [], self._setup.trainer.tp
+        with self._sending:
+            for share in range(work.shares):
+                batches = [work.micro_batch(round_, share) for round_ in rounds]
+                for rank in self._ranks[share * tp : (share + 1) * tp]:
+                    if loss is None:
+                        calls.append(rank.call(TrainerWorker.forward, model, batches))
+                    else:
+                        logprobs = work.logprobs is not None
+                        calls.append(rank.call(TrainerWorker.forward_backward, model, batches, loss, logprobs))
+        return calls
+
+    def _end_pass(self, work: Pass) -> None:
+        """Gather the ranks' results. If the loss failed on any, what they have of a gradient is worthless."""
+        tp = self._setup.trainer.tp
+        calls = [rank.stream(TrainerWorker.end_pass, at % tp == 0) for at, rank in enumerate(self._ranks)]
+        try:
+            for call, result in self._workers.stream(calls):
+                work.add(calls.index(call) // tp, result)
+        except (InputError, RunError) as error:
+            if any(call.answer and call.answer.failure for call in calls):
+                self._on_all(TrainerWorker.drop_gradient)
+                error.add_note("The gradient accumulated since the last optim_step has been dropped.")
+            raise
+
+    def _count_image_tokens(self, pictures: Mapping[str, Picture]) -> Mapping[str, int]:
+        """The ranks have the image processor, and share the work."""
+        if len(self._image_tokens) > _IMAGES_REMEMBERED:
+            self._image_tokens.clear()
+        unknown = [key for key in pictures if key not in self._image_tokens]
+        for start in range(0, len(unknown), _IMAGES_AT_ONCE):
+            keys = unknown[start : start + _IMAGES_AT_ONCE]
+            calls = [
+                self._ranks[at % len(self._ranks)].call(TrainerWorker.count_image_tokens, *pictures[key])
+                for at, key in enumerate(keys)
+            ]
+            self._image_tokens.update(zip(keys, self._workers.collect(calls), strict=True))
+        return self._image_tokens
 
     def _on_all(
         self,
@@ -134,4 +217,13 @@ class Trainer:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> list[Result]:
-        return self._workers.collect([rank.call(method, *arguments, **keywords) for rank in self._ranks])
+        with self._sending:
+            calls = [rank.call(method, *arguments, **keywords) for rank in self._ranks]
+        return self._workers.collect(calls)
+
+
+def _check_model(model: str, *, trained: bool) -> None:
+    if model not in (POLICY, REFERENCE):
+        raise InputError(f"model must be {POLICY} or {REFERENCE}, not {model!r}")
+    if trained and model != POLICY:
+        raise InputError(f"the {model} is frozen: only the {POLICY} is trained")

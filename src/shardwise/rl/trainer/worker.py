@@ -1,7 +1,7 @@
 """One trainer rank, as the driver sees it."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -12,14 +12,14 @@ import torch.distributed as dist
 
 from shardwise.base import memory
 from shardwise.base.memory import MemoryUse
-from shardwise.errors import DamagedCheckpointError
+from shardwise.errors import InputError
+from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.model.parking import Parking
-from shardwise.rl.records.rollout import Sampling
-from shardwise.rl.trainer.batching import Update
-from shardwise.rl.trainer.fsdp.learner import Learner
-from shardwise.rl.trainer.messages import DeviceFacts, StepResult, TrainerSetup
+from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, Outcome
+from shardwise.rl.trainer.fsdp.backend import FrozenBackend, TrainedBackend
+from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, MicroBatch, ModelLimits, Sums, TrainerSetup
 from shardwise.weights import device, disk
-from shardwise.weights.checkpoint import adapter
+from shardwise.weights.checkpoint import adapter, values
 from shardwise.weights.checkpoint.background import PendingSave
 from shardwise.weights.checkpoint.restore import restore
 from shardwise.weights.checkpoint.save import save
@@ -35,22 +35,28 @@ log = logging.getLogger(__name__)
 
 
 class TrainerWorker:
+    """It holds a back end for each model, by name. A pass is `begin_pass`, calls with micro-batches, and `end_pass`."""
+
     def __init__(self, setup: TrainerSetup) -> None:
         if setup.deterministic:
             device.make_deterministic()
         self._setup, self._device, self._ip = setup, device.select(setup.device), addresses.own_ip()
         self._hosted = host_store(self._ip, setup.timeout) if setup.rank == 0 else None
-        self._learner: Learner | None = None
+        self._policy: TrainedBackend | None = None
+        self._reference: FrozenBackend | None = None
+        self._objectives: dict[str, Objective] = {}
+        self._outcomes: list[Outcome] = []  # of the pass under way
         self._publisher: Publisher | None = None
         self._staged_bytes, self._staged_on = 0, "host"
         self._saving: PendingSave | None = None
         tier = setup.trainer.offload.parked or ("disk" if self._device == device.HOST else "host")
-        self._parking = {part: Parking(tier, Path(setup.offload_folder)) for part in ("optimizer", "params")}
+        parts = ("optimizer", "gradient", "params")
+        self._parking = {part: Parking(tier, Path(setup.offload_folder)) for part in parts}
 
     @property
-    def learner(self) -> Learner:
-        assert self._learner
-        return self._learner
+    def policy(self) -> TrainedBackend:
+        assert self._policy
+        return self._policy
 
     def device_facts(self) -> DeviceFacts:
         on = self._device
@@ -70,28 +76,33 @@ class TrainerWorker:
             world_size=setup.trainer.ranks,
             timeout=timedelta(seconds=setup.timeout),
         )
-        self._learner = Learner(setup)
+        self._policy = TrainedBackend(setup)
 
     def load(self) -> None:
-        self.learner.policy.load()
+        self.policy.sharded.load()
 
-    def restore(self, path: str) -> dict[str, Any] | str:
-        """The checkpoint's `extra`, or how it is damaged: then another may be tried."""
-        try:
-            return restore(path, **self._checkpoint_arguments())
-        except DamagedCheckpointError as error:
-            return str(error)
+    def restore(self, path: str) -> Any:
+        """Returns the checkpoint's `extra`, encoded."""
+        self.policy.drop_gradient()
+        extra = restore(path, **self._checkpoint_arguments())
+        if self.policy.sharded.adapters:
+            extra.pop(adapter.EXTRA_KEY, None)
+        return values.encode(extra, "extra")
 
-    def start(self) -> bool:
-        """Once it has weights. Returns whether it takes packed micro-batches."""
-        self.learner.policy.start()
-        if (obstacle := self.learner.policy.forward.obstacle) and self._setup.model.packing:
-            log.info("this model takes the plain path, with padded rows and no shared prompts: %s", obstacle)
-        return obstacle is None
+    def start(self) -> ModelLimits:
+        """Make the models ready to run, once the policy has its weights."""
+        packing = self._setup.model.packing
+        limits = self.policy.sharded.start(packing=packing)
+        if limits.obstacle and packing:
+            log.info("this model takes the plain path, with padded rows and no shared prompts: %s", limits.obstacle)
+        if self._setup.algorithm.kl_coef:
+            self._backend(REFERENCE)
+        return limits
 
-    def save(self, path: str, extra: dict[str, Any], background: bool, base: str) -> None:
-        if adapters := self.learner.policy.adapters:
-            extra[adapter.EXTRA_KEY] = {**msgspec.to_builtins(adapters.facts), "base": base}
+    def save(self, path: str, encoded_extra: Any, background: bool) -> None:
+        extra = values.decode(encoded_extra)
+        if adapters := self.policy.sharded.adapters:
+            extra[adapter.EXTRA_KEY] = {**msgspec.to_builtins(adapters.facts), "base": self._setup.base}
         self._saving = save(path, extra=extra, background=background, **self._checkpoint_arguments())
 
     def finish_saving(self) -> None:
@@ -101,10 +112,10 @@ class TrainerWorker:
 
     def publish(self, address: str | None, mode: Mode, slots: Slots) -> str:
         """Rank 0 is given no address, and answers with the one for everyone else."""
-        policy = self.learner.policy
+        policy = self.policy.sharded
         dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
         self._publisher = Publisher(
-            policy.trained,
+            self.policy.state(),
             address or addresses.join(self._ip, 0),
             mode=mode,
             dtype=ComputedIn(policy.staged_dtypes()),  # buffers stay exact
@@ -128,48 +139,86 @@ class TrainerWorker:
         assert self._publisher
         with memory.rise() as risen:
             self._publisher.push(version)
-        for shard in _shards(self.learner.policy.parameters):
+        for shard in _shards(self.policy.sharded.parameters):
             disk.release(shard)
         return risen()
 
-    def step(self, updates: list[Update], sampling: Sampling, lr: float) -> StepResult:
+    def count_image_tokens(self, image: bytes, where: str) -> int:
+        try:
+            return self.policy.sharded.count_image_tokens(image)
+        except (ValueError, OSError) as error:
+            raise InputError(f"{where}: cannot use its image: {error}") from None
+
+    def begin_pass(self, model: str, loss: str | None) -> None:
+        """Load the model and the loss, if this is their first use."""
+        self._outcomes = []
+        if loss is not None and loss not in self._objectives:
+            self._objectives[loss] = Objective(loss, self._setup.algorithm)
+        self._backend(model)
+
+    def forward(self, model: str, micro_batches: list[MicroBatch]) -> None:
+        self._outcomes += map(Outcome, self._backend(model).forward(micro_batches))
+
+    def forward_backward(self, model: str, micro_batches: list[MicroBatch], loss: str, logprobs: bool) -> None:
+        for outcome in self._backend(model).forward_backward(micro_batches, self._objectives[loss]):
+            self._outcomes.append(outcome if logprobs else outcome._replace(logprobs=None))
+
+    def end_pass(self, report: bool) -> Iterator[BatchResult]:
+        """Yields what came of each micro-batch, if this rank is to report. Only now does it wait for the device."""
+        outcomes, self._outcomes = self._outcomes, []
+        for outcome in outcomes:
+            if outcome.failure:
+                raise outcome.failure
+            if report:
+                sums = Sums() if outcome.sums is None else Sums(*outcome.sums.tolist())
+                logprobs = None if outcome.logprobs is None else outcome.logprobs.cpu().numpy()
+                yield BatchResult(sums, outcome.trained, outcome.computed, logprobs)
+
+    def optim_step(self, model: str, lr: float) -> float:
         if self._saving and self._saving.done():
             self.finish_saving()
         if self._publisher:
             self._publisher.reclaim()
-        return self.learner.step(updates, sampling, lr)
+        return self._backend(model).optim_step(lr)
+
+    def drop_gradient(self) -> None:
+        self.policy.drop_gradient()
 
     def park(self, part: Part) -> None:
-        """What an offload keeps off the device anyway stays where it is."""
-        policy, offload = self.learner.policy, self._setup.trainer.offload
-        self.learner.optimizer.zero_grad()
+        """Take a part off the device. What an offload keeps off it anyway stays where it is."""
+        policy, offload = self.policy.sharded, self._setup.trainer.offload
         if part == "optimizer":
-            tensors = self.learner.optimizer.moments(offloaded=False)
+            self._parking[part].park(self.policy.optimizer.moments(offloaded=False))
+            if offload.params == "none":
+                self._parking["gradient"].park(_shards(p.grad for p in policy.parameters if p.grad is not None))
         else:
-            models = ((policy.model, offload.params), (policy.reference, offload.reference))
-            tensors = _shards(p for model, tier in models if model and tier == "none" for p in model.parameters())
-        self._parking[part].park(tensors)
+            tensors = _shards(policy.model.parameters()) if offload.params == "none" else []
+            if offload.reference == "none":
+                tensors += self._reference_shards()
+            self._parking[part].park(tensors)
         device.return_freed_memory()
 
     def unpark(self, part: Part) -> None:
         self._parking[part].unpark()
+        if part == "optimizer":
+            self._parking["gradient"].unpark()
 
     def compute_dtype(self) -> str:
-        return device.dtype_name(self.learner.policy.compute_dtype)
+        return device.dtype_name(self.policy.sharded.compute_dtype)
 
-    def sketch_gradient(self, update: Update, sampling: Sampling) -> list[float]:
-        return self.learner.sketch_gradient(update, sampling)
+    def sketch_gradient(self) -> list[float]:
+        return self.policy.sketch_gradient()
 
     def sketch_weights(self) -> list[float]:
-        policy = self.learner.policy
+        policy = self.policy.sharded
         return policy.totals([each.sum(dtype=torch.float64) for each in _shards(policy.parameters)]).tolist()
 
     def memory_holders(self) -> list[MemoryUse]:
-        if self._learner is None:
+        if self._policy is None:
             return []
-        policy, optimizer, offload = self._learner.policy, self._learner.optimizer, self._setup.trainer.offload
+        policy, optimizer, offload = self._policy.sharded, self._policy.optimizer, self._setup.trainer.offload
         weights, trained = _shards(policy.model.parameters()), _shards(policy.parameters)
-        reference = _shards(policy.reference.parameters() if policy.reference else ())
+        reference = self._reference_shards()
         buffers = [buffer for each in optimizer.buffers for buffer in each.values()]
 
         def holder(what: str, tier: str, tensors: Iterable[torch.Tensor], remedy: str) -> MemoryUse:
@@ -193,13 +242,26 @@ class TrainerWorker:
         "trainer.micro_batch_tokens, trainer.gradient_checkpointing, trainer.offload.activations",
     )
 
+    def _backend(self, name: str) -> Backend:
+        if name == POLICY:
+            return self.policy
+        assert name == REFERENCE
+        if self._reference is None:
+            self._reference = self.policy.load_reference()
+        return self._reference
+
+    def _reference_shards(self) -> list[torch.Tensor]:
+        """None under LoRA, where the reference has no weights of its own."""
+        if self._reference is None or self.policy.sharded.adapters:
+            return []
+        return _shards(self._reference.state().parameters())
+
     def _checkpoint_arguments(self) -> dict[str, Any]:
-        learner, setup = self.learner, self._setup
         return {
-            "model": learner.policy.trained,
-            "optimizer": learner.optimizer,
-            "budget": setup.budget,
-            "timeout": setup.timeout,
+            "model": self.policy.state(),
+            "optimizer": self.policy.optimizer,
+            "budget": self._setup.budget,
+            "timeout": self._setup.timeout,
         }
 
 

@@ -1,9 +1,8 @@
-"""From a micro-batch of samples to the log-probabilities of their responses."""
+"""From a micro-batch to the log-probabilities of its trained tokens."""
 
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.errors import InputError
 from shardwise.rl.algorithms import scores
+from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.model import norms, packed
 from shardwise.rl.model.attention import RowAttention
 from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.records.packing import Line, pack
-from shardwise.rl.records.rollout import Sample, Sampling
-from shardwise.rl.trainer.batching import MicroBatch
+from shardwise.rl.records.arrays import Reals, as_ids
+from shardwise.rl.records.packing import Indices, Line, pack
+from shardwise.rl.trainer.messages import MicroBatch
 from shardwise.weights import device
 from shardwise.weights.adapters.module import reshard
 
@@ -30,16 +29,21 @@ log = logging.getLogger(__name__)
 
 
 class Collated(NamedTuple):
-    """On the device. All but `inputs` and `regimes` has an entry for each trained token."""
+    """A micro-batch on the device. From `positions` on, there is an entry for each trained token."""
 
     inputs: dict[str, Any]
     regimes: Regimes
+    computed: int  # tokens
     positions: Tensor  # among the flattened inputs, of the token before it
     targets: Tensor
-    sample: Tensor
-    advantages: Tensor
-    weights: Tensor
-    rollout_logprobs: Tensor
+    sample: Tensor  # the datum that it belongs to
+    columns: dict[str, Tensor]
+
+
+class _Layout(NamedTuple):
+    inputs: dict[str, Any]
+    paths: list[Indices]  # for each line, where its tokens are among the flattened inputs
+    regimes: Indices  # broadcasts to [rows, tokens]
 
 
 class Forward:
@@ -53,31 +57,33 @@ class Forward:
         self._after_head = _learn_what_follows_the_head(model, on)
         self.obstacle = packed.switch_on(model, on, dtype) if packing else "model.packing is off"
 
-    def collate(self, samples: MicroBatch, images: Mapping[str, bytes]) -> Collated:
-        """With no samples it is one token and nothing to train, so the rank still joins the collectives."""
-        lines = [Line.of(sample.rollout, self._regime_of(sample)) for sample in samples]
-        lines = lines or [Line((), (0,), 1, self._rotary.regime(1))]
-        inputs: dict[str, Any]
-        if self.obstacle is None:
-            row = pack(lines)
-            inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
-            inputs, paths = inputs | packed.attending(RowAttention(row, self._on)), row.paths
-            regimes = row.regimes()[None]
-        elif images:
-            raise InputError(f"images need packed sequences, which this model cannot take: {self.obstacle}")
-        else:  # padded on the right, where a causal model never looks
-            width = max(len(line.tokens) for line in lines)
-            rows = torch.tensor([line.tokens + (0,) * (width - len(line.tokens)) for line in lines])
-            inputs = {"input_ids": device.upload(rows, self._on), "use_cache": False}
-            paths = list(np.arange(rows.numel()).reshape(rows.shape))
-            regimes = np.array([[line.regime] for line in lines])
-        columns = (device.upload(column, self._on) for column in _trained_tokens(samples, paths))
-        return Collated(inputs, regimes_of(regimes, self._on), *columns)
+    def collate(self, batch: MicroBatch) -> Collated:
+        """Lay a micro-batch out, and move it to the device. An empty one gets a token, to join the collectives."""
+        # A datum's regime goes by its whole length, as when transformers is given it alone.
+        regimes = [self._rotary.regime(length) for length in batch.lengths]
+        if "rollout_logprobs" in batch.columns:
+            self._warn_of_changed_regimes(batch, regimes)
+        lines = [line._replace(regime=regime) for line, regime in zip(batch.lines, regimes, strict=True)]
+        lines = lines or [Line((), as_ids([0]), regime=self._rotary.regime(1))]
+        layout = self._padded(lines) if self.obstacle else self._packed(lines, batch.images)
+        positions = [path[trained - 1] for path, trained in zip(layout.paths, batch.trained, strict=False)]
+        counts = [len(trained) for trained in batch.trained]
+        return Collated(
+            inputs=layout.inputs,
+            regimes=regimes_of(layout.regimes, self._on),
+            computed=layout.inputs["input_ids"].numel() if batch.lines else 0,
+            positions=self._upload(np.concatenate([np.arange(0), *positions])),
+            targets=self._upload(batch.targets.astype(np.int64)),
+            sample=self._upload(np.arange(len(counts)).repeat(counts)),
+            columns=self._upload_columns(batch.columns),
+        )
 
-    def __call__(self, batch: Collated, sampling: Sampling, *, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, batch: Collated, distribution: Distribution, *, train_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Each trained token's log-probability, and the entropy at its place."""
         model, head = self._model, self._model.get_output_embeddings()
-        score = partial(_score, sampling, train_entropy, self.fuses_scores)
+        score = partial(_score, distribution, train_entropy, self.fuses_scores)
         self._rotary.regimes = batch.regimes
         if (after_head := self._after_head) is None:
             with packed.logits_only_at(model, batch.positions):
@@ -103,45 +109,46 @@ class Forward:
         with head.register_forward_pre_hook(withhold), model.register_forward_hook(in_chunks, prepend=True):
             return model(**batch.inputs)  # type: ignore[no-any-return]
 
-    def _regime_of(self, sample: Sample) -> int:
-        """By its whole length, as when transformers is given that sample alone."""
-        rollout = sample.rollout
-        regime = self._rotary.regime(len(rollout))
-        if regime != self._rotary.regime(len(rollout.prompt)) and not self._told_of_regimes:
-            self._told_of_regimes = True
-            log.warning(
-                "a sample grew past %d tokens, where this model's rotary frequencies change. It is trained with those "
-                "of its whole length, and its first tokens were drawn with others, so logprob_gap will not be 0",
-                self._rotary.longest_alike(len(rollout.prompt)),
-            )
-        return regime
+    def _packed(self, lines: list[Line], images: Mapping[str, bytes]) -> _Layout:
+        row = pack(lines)
+        inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
+        return _Layout(inputs | packed.attending(RowAttention(row, self._on)), row.paths, row.regimes()[None])
 
+    def _padded(self, lines: list[Line]) -> _Layout:
+        """A row for each line, padded on the right, where a causal model never looks."""
+        rows = np.zeros((len(lines), max(len(line.tokens) for line in lines)), np.int64)
+        for row, line in zip(rows, lines, strict=True):
+            row[: len(line.tokens)] = line.tokens
+        inputs = {"input_ids": self._upload(rows), "use_cache": False}
+        paths = list(np.arange(rows.size).reshape(rows.shape))
+        return _Layout(inputs, paths, np.array([[line.regime] for line in lines]))
 
-def _trained_tokens(samples: MicroBatch, paths: list[NDArray[np.int64]]) -> list[Tensor]:
-    """On the host, the fields of a `Batch` from `positions` on."""
-    positions: list[int] = []
-    targets: list[int] = []
-    indices: list[int] = []
-    advantages: list[float] = []
-    weights: list[float] = []
-    rollout_logprobs: list[float] = []
-    for index, (sample, path) in enumerate(zip(samples, paths, strict=False)):
-        rollout = sample.rollout
-        positions += path[len(rollout.prompt) - 1 + np.flatnonzero(rollout.loss_mask)].tolist()
-        targets += compress(rollout.response, rollout.loss_mask)
-        rollout_logprobs += compress(rollout.logprobs, rollout.loss_mask)
-        count = sum(rollout.loss_mask)
-        indices += [index] * count
-        advantages += [sample.advantage] * count
-        weights += [sample.weight] * count
-    whole = [torch.tensor(each, dtype=torch.int64) for each in (positions, targets, indices)]
-    return whole + list(torch.tensor([advantages, weights, rollout_logprobs], dtype=torch.float32))
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return device.upload(torch.tensor(array), self._on)
+
+    def _upload_columns(self, columns: Mapping[str, Reals]) -> dict[str, Tensor]:
+        """All in one copy."""
+        # A CPU rounds a dot product by its alignment, and the released losses come from weights in the second row.
+        names = [name for name in columns if name != "weights"]
+        names.insert(1, "weights")
+        return dict(zip(names, self._upload(np.stack([columns[name] for name in names])), strict=True))
+
+    def _warn_of_changed_regimes(self, batch: MicroBatch, regimes: list[int]) -> None:
+        for trained, regime in zip(batch.trained, regimes, strict=True):
+            prompt_length = int(trained[0])
+            if regime != self._rotary.regime(prompt_length) and not self._told_of_regimes:
+                self._told_of_regimes = True
+                log.warning(
+                    "a sample grew past %d tokens, where this model's rotary frequencies change. It is trained with "
+                    "those of its whole length, and its first tokens were drawn with others, so logprob_gap will not "
+                    "be 0",
+                    self._rotary.longest_alike(prompt_length),
+                )
 
 
 def _score(
-    sampling: Sampling, train_entropy: bool, fused: bool, logits: Tensor, targets: Tensor
+    distribution: Distribution, train_entropy: bool, fused: bool, logits: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    distribution = scores.Distribution(sampling.temperature, sampling.vocabulary, sampling.banned)
     logprobs, entropies = scores.score(logits, targets, distribution, fused=fused)
     return logprobs, entropies if train_entropy else entropies.detach()
 

@@ -41,6 +41,10 @@ class Towers:
             return []
         return [parameter for parameter, count in zip(self._parameters, counts, strict=True) if not count]
 
+    def forget(self) -> None:
+        """The gradient has been dropped, so nothing counts as reached."""
+        self._reached.clear()
+
     def _before_forward(self, *_: object) -> None:
         """Runs after FSDP2's own hook, so each slot holds its gathered parameter."""
         if not torch.is_grad_enabled():

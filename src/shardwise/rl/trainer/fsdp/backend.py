@@ -1,0 +1,153 @@
+"""The back end that computes with transformers' own models, sharded by FSDP2."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed.device_mesh import init_device_mesh
+
+from shardwise.errors import InputError, ShardwiseError
+from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
+from shardwise.rl.algorithms.objective import Objective
+from shardwise.rl.algorithms.settings import SFT
+from shardwise.rl.trainer.backend import Outcome
+from shardwise.rl.trainer.fsdp.models import FrozenModel, ShardedModel, TrainedModel
+from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
+from shardwise.rl.trainer.messages import MicroBatch, TrainerSetup
+from shardwise.weights import device
+
+_CLIP_EPSILON = 1e-6
+
+
+class FrozenBackend:
+    """A model that is only read."""
+
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        distribution: Distribution,
+        around_pass: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self.sharded, self._distribution, self._around_pass = sharded, distribution, around_pass
+
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+        run = self.sharded.forward
+        with self.sharded.frozen(), self._around_pass():
+            return [run(run.collate(batch), self._distribution)[0] for batch in micro_batches]
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[Outcome]:
+        raise InputError("this model is frozen, so it has no gradient: only the policy is trained")
+
+    def optim_step(self, lr: float) -> float:
+        raise InputError("this model is frozen, so it has no optimizer: only the policy is trained")
+
+    def state(self) -> nn.Module:
+        model: nn.Module = self.sharded.model
+        return model
+
+
+class TrainedBackend(FrozenBackend):
+    """A model with its gradient and its optimizer."""
+
+    sharded: TrainedModel
+
+    def __init__(self, setup: TrainerSetup) -> None:
+        self._setup = setup
+        self._mesh = init_device_mesh(
+            device.current().type, setup.trainer.mesh_shape, mesh_dim_names=("replica", "shard", "tp")
+        )
+        super().__init__(TrainedModel(setup, self._mesh), setup.distribution)
+        self.optimizer = StreamedAdamW(
+            self.sharded.parameters, setup.optim, setup.trainer.offload, Path(setup.offload_folder)
+        )
+        self._has_gradient = False
+        self._had_images = False  # in the data of that gradient
+
+    def load_reference(self) -> FrozenBackend:
+        """The model as it was before any training. Under LoRA it is this one, with its adapters switched off."""
+        if self.sharded.adapters:
+            return FrozenBackend(self.sharded, self._distribution, self.sharded.adapters.switched_off)
+        reference = FrozenModel(self._setup, self._mesh)
+        reference.start(packing=self.sharded.forward.obstacle is None)
+        return FrozenBackend(reference, self._distribution)
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[Outcome]:
+        """Nothing here waits for the device, so the host prepares a micro-batch while the one before it runs."""
+        self._has_gradient = True
+        self._had_images |= any(batch.pass_has_images for batch in micro_batches)
+        outcomes = [self._accumulate(batch, loss) for batch in micro_batches]
+        self.sharded.release()
+        return outcomes
+
+    @torch.no_grad()
+    def optim_step(self, lr: float) -> float:
+        gradients = self._finished_gradient()
+        squares = torch._foreach_pow(torch._foreach_norm(gradients), 2)
+        norm, limit = math.sqrt(self.sharded.totals(list(squares)).sum()), self._setup.optim.max_grad_norm
+        if math.isfinite(norm):
+            if limit and norm > limit:
+                torch._foreach_mul_(gradients, limit / (norm + _CLIP_EPSILON))
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        self.drop_gradient()
+        return norm
+
+    def state(self) -> nn.Module:
+        return self.sharded.trained
+
+    def drop_gradient(self) -> None:
+        self.sharded.drop_gradient()
+        self._has_gradient = self._had_images = False
+
+    def sketch_gradient(self) -> list[float]:
+        """Clear the gradient, and give two numbers a parameter that no layout changes.
+
+        They are the norm of its gradient, and the part of that along its weights.
+        """
+        gradients = self._finished_gradient()
+        weights = [parameter._local_tensor.detach() for parameter in self.sharded.parameters]
+
+        def products(ones: list[Tensor], others: list[Tensor]) -> Tensor:
+            pairs = zip(ones, others, strict=True)
+            return self.sharded.totals([(one * other).sum(dtype=torch.float64) for one, other in pairs])
+
+        norms = products(gradients, gradients).sqrt()
+        along = products(gradients, weights) / products(weights, weights).sqrt().clamp(min=1e-30)
+        self.drop_gradient()
+        return torch.cat([norms, along]).tolist()
+
+    def _finished_gradient(self) -> list[Tensor]:
+        if not self._has_gradient:
+            raise InputError("there is no gradient: call forward_backward before each optim_step")
+        return self.sharded.gradients(has_images=self._had_images)
+
+    def _accumulate(self, micro_batch: MicroBatch, loss: Objective) -> Outcome:
+        run, settings = self.sharded.forward, self._setup.trainer
+        batch = run.collate(micro_batch)
+        # Until the replicas add up their gradients, FSDP2 keeps them on the device, whatever the offload.
+        if settings.replicas > 1 and settings.offload.params == "none":
+            self.sharded.model.set_requires_all_reduce(micro_batch.last)
+        distribution = MODELS_OWN if loss.name == SFT else self._distribution
+        with saved_tensors_hooks(_to_host, _from_host) if settings.offload.activations == "host" else nullcontext():
+            logprobs, entropy = run(batch, distribution, train_entropy=loss.trains_entropy)
+        try:
+            terms = loss(logprobs, entropy, batch.targets, batch.sample, batch.columns)
+        except ShardwiseError as failure:
+            logprobs.sum().backward()  # or the other ranks would wait for this one
+            return Outcome(None, failure=failure)
+        terms.loss.backward()
+        return Outcome(logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed)
+
+
+def _to_host(activation: Tensor) -> tuple[torch.device, Tensor]:
+    """torch's `save_on_cpu` waits for each copy in 2.11. The copy back is queued behind this one."""
+    return activation.device, activation.detach().to(device.HOST, non_blocking=True)
+
+
+def _from_host(saved: tuple[torch.device, Tensor]) -> Tensor:
+    on, activation = saved
+    return activation.to(on, non_blocking=True)

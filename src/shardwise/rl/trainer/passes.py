@@ -1,0 +1,83 @@
+"""The driver's half of a pass: what the ranks are sent, and what their answers add up to."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from shardwise.errors import InputError
+from shardwise.rl.algorithms.distribution import MODELS_OWN
+from shardwise.rl.algorithms.objective import is_built_in, needed_columns
+from shardwise.rl.algorithms.settings import SFT, AlgorithmSettings
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.trainer.batching import Plan
+from shardwise.rl.trainer.entries import Entry, Reader
+from shardwise.rl.trainer.messages import BatchResult, MicroBatch, PassResult, Sums, TrainerSetup
+from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
+
+_READ_BY_OUR_LOSSES = ("advantages", "rollout_logprobs", "reference_logprobs")
+
+
+class Pass:
+    """One `forward`, or with a loss one `forward_backward`. Making it checks the data.
+
+    Ranks that split each layer between them get the same data, and together count as one share.
+    """
+
+    def __init__(
+        self, data: Iterable[Datum], loss: str | None, setup: TrainerSetup, reader: Reader, *, logprobs: bool
+    ) -> None:
+        self._loss, self._algorithm, settings = loss, setup.algorithm, setup.trainer
+        entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution)
+        self._columns = [] if loss is None else _columns_for(loss, setup.algorithm, entries)
+        self.shares = settings.ranks // settings.tp
+        most_tokens = settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
+        self._plan = Plan(entries, self.shares, most_tokens, packed=reader.limits.obstacle is None)
+        self.rounds = self._plan.rounds
+        self.logprobs = self._plan.zeros() if logprobs else None
+        self._answered = [0] * self.shares
+        self._sums: list[Sums] = []
+        self._trained = self._computed = 0
+
+    def micro_batch(self, round_: int, share: int) -> MicroBatch:
+        return self._plan.micro_batch(round_, share, self._columns)
+
+    def add(self, share: int, result: BatchResult) -> None:
+        """Take what came of a share's next micro-batch."""
+        if self.logprobs is not None and result.logprobs is not None:
+            self._plan.spread(self._answered[share], share, result.logprobs, self.logprobs)
+        self._answered[share] += 1
+        self._sums.append(result.sums)
+        self._trained += result.trained
+        self._computed += result.computed
+
+    def result(self) -> PassResult:
+        """Of a `forward_backward`, once all shares have answered."""
+        tokens = max(1, self._trained)
+        # In an order that does not depend on which rank answered first.
+        sums = Sums(*(sum(sorted(column)) for column in zip(*self._sums, strict=True)))
+        metrics = {"loss": sums.loss, "entropy": sums.entropy / tokens}
+        if self._loss != SFT:
+            metrics["clip_fraction"] = math.fsum(np.float32(each.clipped) / np.float32(tokens) for each in self._sums)
+            if self._algorithm.kl_coef:
+                metrics["kl"] = sums.kl
+        if "rollout_logprobs" in self._columns:
+            metrics["logprob_gap"] = sums.logprob_gap / tokens
+        metrics |= {"tokens/trained": self._trained, "tokens/computed": self._computed}
+        return PassResult(sums.loss, metrics, sums, self.logprobs)
+
+
+def _columns_for(loss: str, settings: AlgorithmSettings, entries: Sequence[Entry]) -> list[str]:
+    """The columns to send. Raises if a datum with any weight lacks one that is needed."""
+    if loss == SFT:
+        return ["weights"]
+    datums = {index: entry.datum for index, entry in enumerate(entries) if entry.read} or {0: entries[0].datum}
+    for name, reason in needed_columns(loss, settings).items():
+        for index, datum in datums.items():
+            if name not in datum:
+                raise InputError(f"datum {index}: it has no {name}, and {reason}")
+    offered = _READ_BY_OUR_LOSSES if is_built_in(loss) else next(iter(datums.values())).names
+    common = [name for name in offered if name != "tokens" and all(name in datum for datum in datums.values())]
+    if any("old_logprobs" in datum for datum in datums.values()):
+        common.append("old_logprobs")
+    return list(dict.fromkeys(["weights", *common]))

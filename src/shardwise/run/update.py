@@ -1,0 +1,116 @@
+"""A step of the built-in algorithms, written on nothing but the trainer's three verbs."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from shardwise.config.sections import Config
+from shardwise.rl.algorithms.weighting import token_weights
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.trajectory import Trajectory
+from shardwise.rl.trainer.messages import PassResult, StepResult
+
+Groups = Sequence[Sequence[Trajectory]]
+Advantages = Sequence[Sequence[float]]
+
+
+class Verbs(Protocol):
+    """What a `Trainer` and a `Session` have in common."""
+
+    def forward(self, data: Sequence[Datum], model: str = ...) -> list[Reals]: ...
+
+    def forward_backward(
+        self, data: Sequence[Datum], loss: str = ..., model: str = ..., *, logprobs: bool = ...
+    ) -> PassResult: ...
+
+    def optim_step(self, lr: float, model: str = ...) -> StepResult: ...
+
+
+class UpdateResult(NamedTuple):
+    metrics: dict[str, float]
+    skipped_updates: int  # because their gradient was not finite
+
+
+class _MiniBatch(NamedTuple):
+    """The data of one optimizer update."""
+
+    data: list[Datum]
+    tokens: int  # that were sampled, also in trajectories that are not run
+
+
+def update_policy(verbs: Verbs, groups: Groups, advantages: Advantages, config: Config, lr: float) -> UpdateResult:
+    """Make an update for each of `algorithm.mini_batches`, `algorithm.epochs` times over."""
+    algorithm, stride = config.algorithm, config.algorithm.mini_batches
+    batches = [
+        _mini_batch(verbs, groups[index::stride], advantages[index::stride], config)
+        for index in range(min(stride, len(groups)))
+    ]
+    for batch in batches[1:]:
+        _add_column(batch.data, "old_logprobs", verbs.forward(batch.data))
+
+    passes: list[PassResult] = []
+    steps: list[StepResult] = []
+    for batch in batches * algorithm.epochs:
+        # The first update starts from the step's own weights, so its pass gives the old log-probabilities.
+        keep = not passes and algorithm.epochs > 1
+        result = verbs.forward_backward(batch.data, algorithm.loss, logprobs=keep)
+        if result.logprobs is not None:
+            _add_column(batch.data, "old_logprobs", result.logprobs)
+        passes.append(result)
+        steps.append(verbs.optim_step(lr))
+    return UpdateResult(_metrics(batches, passes, steps), sum(step.skipped for step in steps))
+
+
+def accumulate_gradient(verbs: Verbs, groups: Groups, advantages: Advantages, config: Config) -> PassResult:
+    """Add the gradient of all the groups as one mini-batch, and do not apply it."""
+    return verbs.forward_backward(_mini_batch(verbs, groups, advantages, config).data, config.algorithm.loss)
+
+
+def _mini_batch(verbs: Verbs, groups: Groups, advantages: Advantages, config: Config) -> _MiniBatch:
+    """A trajectory that can have no gradient counts in the mean, but is not run."""
+    algorithm = config.algorithm
+    trajectories = [trajectory for group in groups for trajectory in group]
+    values = [advantage for row in advantages for advantage in row]
+    lengths = [trajectory.length for trajectory in trajectories]
+    weights = token_weights(algorithm.chosen_aggregation, lengths, config.rollout.max_new_tokens)
+
+    runs = [bool(advantage) or algorithm.needs_flat_samples for advantage in values]
+    if not any(runs):  # one group always runs, which keeps the log-probability check alive
+        runs = [index < len(groups[0]) for index in range(len(runs))]
+    data = []
+    for trajectory, advantage, weight, is_run in zip(trajectories, values, weights, runs, strict=True):
+        if is_run:
+            data += trajectory.data(advantage, weight=weight)
+        elif any(span.images for span in trajectory.spans):
+            data += trajectory.data(weight=0.0)  # so the vision tower has a gradient of 0, and not none
+    if algorithm.kl_coef:
+        _add_column(data, "reference_logprobs", verbs.forward(data, model="reference"))
+    return _MiniBatch(data, sum(lengths))
+
+
+def _add_column(data: list[Datum], name: str, arrays: list[Reals]) -> None:
+    for datum, array in zip(data, arrays, strict=True):
+        datum[name] = array
+
+
+def _metrics(batches: list[_MiniBatch], passes: list[PassResult], steps: list[StepResult]) -> dict[str, float]:
+    """Means over the updates, or over the tokens that were run. Counts of tokens are those of one epoch."""
+    clip_fractions = []
+    for index, result in enumerate(passes):
+        part_run = result.metrics["tokens/trained"] / max(1, batches[index % len(batches)].tokens)
+        clip_fractions.append(result.metrics["clip_fraction"] * part_run)
+    metrics = {"loss": _mean([result.loss for result in passes]), "clip_fraction": _mean(clip_fractions)}
+    if "kl" in passes[0].metrics:
+        metrics["kl"] = _mean([result.metrics["kl"] for result in passes])
+    tokens_run = max(1, sum(result.metrics["tokens/trained"] for result in passes))
+    return metrics | {
+        "entropy": sum(result.sums.entropy for result in passes) / tokens_run,
+        "logprob_gap": sum(result.sums.logprob_gap for result in passes) / tokens_run,
+        "grad_norm": _mean([step.grad_norm for step in steps]),
+        "tokens/trained": sum(batch.tokens for batch in batches),
+        "tokens/computed": sum(result.metrics["tokens/computed"] for result in passes[: len(batches)]),
+    }
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)
