@@ -10,14 +10,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model import attention
-from shardwise.rl.model.settings import LoraSettings, ModelSettings
+from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Line, pack
-from shardwise.rl.trainer.fsdp.learner import Learner
-from shardwise.rl.trainer.messages import TrainerSetup
-from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from shardwise.rl.trainer.settings import OffloadSettings
 from shardwise.weights import device
 from shardwise.weights.device import graphs, kernels, shortcuts
-from tests.trainer.test_learner import plain_gradient, samples, step
+from tests.trainer import test_learner
+from tests.trainer.test_learner import GRPO, plain_gradient, samples, step
 
 BATCH = samples(12, lengths=(20, 60))
 
@@ -38,29 +37,23 @@ def error(found, wanted):
     return ((found.detach().cpu().double() - wanted).norm() / wanted.norm()).item()
 
 
-def learner_for(folder, dtype, algorithm=None, **trainer):
-    model, optim = ModelSettings(str(folder), dtype=dtype), OptimSettings(max_grad_norm=None)
-    algorithm = algorithm or AlgorithmSettings()
-    setup = TrainerSetup(model, TrainerSettings(**trainer), optim, algorithm, LoraSettings(), str(folder), 1 << 20)
-    learner = Learner(setup)
-    learner.policy.load()
-    learner.policy.start()
-    return learner
+def learner_for(folder, dtype, algorithm=GRPO, **trainer):
+    return test_learner.learner_for(folder, algorithm=algorithm, dtype=dtype, **trainer)
 
 
 def gradient_of(learner, tokens=300):
     """Of a step that leaves the weights as they are, as one vector in the order of the names."""
-    named, seen = dict(learner.policy.model.named_parameters()), []
-    learner.optimizer.step = lambda: seen.extend(named[name].grad.full_tensor().flatten() for name in sorted(named))
+    seen = {}
+    learner.optimizer.step = lambda: seen.update(learner.gradient())
     step(learner, BATCH, tokens)
-    return torch.cat(seen).cpu()
+    return torch.cat([seen[name].flatten() for name in sorted(seen)]).cpu()
 
 
 @pytest.mark.parametrize("shares", [True, False])
 def test_packed_attention_with_grouped_heads_is_that_of_each_line_alone(on, shares):
     prompt = tuple(range(130))
     lines = [(*prompt[: 130 * shares], *[mark] * length) for mark, length in ((200, 1), (201, 170), (202, 45))]
-    row = pack([Line((), tokens, 0) for tokens in (*lines, (300,) * 33)])
+    row = pack([Line((), as_ids(tokens)) for tokens in (*lines, (300,) * 33)])
     shapes = [(1, heads, len(row.tokens), 128) for heads in (12, 2, 2)]
     *inputs, weights = shortcuts.random_tensors([*shapes, (1, len(row.tokens), 12, 128)], on, torch.bfloat16)
     exact = [each.cpu().double().requires_grad_() for each in inputs]
@@ -105,7 +98,7 @@ def test_the_shortcuts_stay_on_and_the_gradient_is_the_plain_one(
     learner = learner_for(tiny("qwen2"), dtype, algorithm, offload=OffloadSettings(activations=activations))
     wanted = plain_gradient(tiny("qwen2"), BATCH, algorithm.entropy_coef)
     assert error(gradient_of(learner), torch.cat([wanted[name].flatten() for name in sorted(wanted)])) < tolerance
-    forward, available = learner.policy.forward, kernels.available(on)
+    forward, available = learner.sharded.forward, kernels.available(on)
     assert (forward.obstacle, forward.fuses_scores, forward.fused_norms) == (None, available, 5 * available)
     assert "going on without" not in caplog.text
 
@@ -122,9 +115,10 @@ def test_the_host_does_not_wait_for_the_device_between_micro_batches(tiny, on, o
 
         return mock.Mock(side_effect=call)
 
-    learner._accumulate, learner._logprobs = without_waiting(learner._accumulate), without_waiting(learner._logprobs)
+    policy, reference = learner.backend, learner.reference
+    policy.forward_backward, reference.forward = map(without_waiting, (policy.forward_backward, reference.forward))
     assert step(learner, BATCH, 150).skipped_updates == 0
-    assert len(learner._accumulate.call_args.args[0].micro_batches) > 3
+    assert len(policy.forward_backward.call_args.args[0]) > 3
 
 
 def test_shared_prompts_repeat_bit_for_bit_under_deterministic_algorithms(tiny, on, one_rank, caplog):

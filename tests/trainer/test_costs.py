@@ -14,9 +14,14 @@ from tests.data.test_packing import as_the_kernel_is_documented
 from tests.support import models
 from tests.support.counting import WideTensors
 from tests.support.processes import run_ranks
-from tests.trainer.test_learner import SAMPLING, compare_with_plain, learner_for, passes_of, samples, step
+from tests.support.trainers import micro_batch_of
+from tests.trainer.test_learner import DISTRIBUTION, compare_with_plain, learner_for, passes_of, samples, step
 
 CPU = torch.device("cpu")
+
+
+def micro_batch(count, **options):
+    return micro_batch_of([each.datum for each in samples(count, **options)])
 
 
 def all_reduces_by_micro_batches(folder):
@@ -42,9 +47,9 @@ def test_replicas_add_up_their_gradients_once_an_update(tiny, ranks):
 def test_no_more_than_a_chunk_of_logits_is_ever_in_fp32(train_entropy):
     model = models.build(num_hidden_layers=1).to(torch.bfloat16)
     run = forward.Forward(model, CPU, torch.bfloat16, None, packing=True)
-    batch = run.collate(samples(6, lengths=(250, 300)), {})
-    with WideTensors((SAMPLING.vocabulary, model.config.vocab_size)) as wide:
-        sum(each.sum() for each in run(batch, SAMPLING, train_entropy=train_entropy)).backward()
+    batch = run.collate(micro_batch(6, lengths=(250, 300)))
+    with WideTensors((DISTRIBUTION.vocabulary, model.config.vocab_size)) as wide:
+        sum(each.sum() for each in run(batch, DISTRIBUTION, train_entropy=train_entropy)).backward()
     assert len(batch.targets) > 2 * forward.LOGITS_AT_ONCE
     assert 0 < wide.most_rows <= forward.LOGITS_AT_ONCE
 
@@ -110,9 +115,9 @@ def test_a_kernel_for_log_probabilities_that_fails_gives_the_plain_path(kernel, 
     fakes = {"summarise_logits": kernel, "gradient_of_logits": lambda logits, *_: logits}
     with mock.patch.multiple(kernels, available=lambda on: True, **fakes):
         run = forward.Forward(models.build(), CPU, torch.float32, None, packing=True)
-        found = run(run.collate(samples(5), {}), SAMPLING)
+        found = run(run.collate(micro_batch(5)), DISTRIBUTION)
     assert caplog.messages == [f"going on without the fused kernel for log-probabilities, which is slower: {cause}"]
-    torch.testing.assert_close(found, plain(plain.collate(samples(5), {}), SAMPLING))
+    torch.testing.assert_close(found, plain(plain.collate(micro_batch(5)), DISTRIBUTION))
 
 
 @pytest.mark.parametrize(("architecture", "count"), [("llama", 5), ("qwen3", 9), ("gemma", 0), ("gpt2", 0)])

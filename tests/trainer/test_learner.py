@@ -2,6 +2,8 @@
 
 import math
 import random
+from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -9,84 +11,101 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.algorithms.settings import AlgorithmSettings
+from shardwise.rl.data.settings import RolloutSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Rollout, Sample, Sampling
-from shardwise.rl.trainer.batching import plan_updates
+from shardwise.rl.records.trajectory import Span, Trajectory
 from shardwise.rl.trainer.fsdp import forward
-from shardwise.rl.trainer.fsdp.learner import Learner
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
+from shardwise.run.update import update_policy
 from tests.support import memory
 from tests.support.processes import run_ranks
+from tests.support.trainers import OwnRank
 
-SAMPLING = Sampling(0.7, 9, 46, (1,), ())
+DISTRIBUTION = Distribution(0.7, 46, ())
 GRPO = AlgorithmSettings()
 EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
+class Sample(NamedTuple):
+    trajectory: Trajectory
+    advantage: float
+
+    @property
+    def datum(self):
+        return self.trajectory.data(self.advantage)[0]
+
+
 def samples(count, lengths=(1, 9)):
-    """In groups of three, whose responses often begin alike."""
+    """In groups of three, whose responses often begin alike. A response's third token is not sampled."""
     rng = random.Random(0)
     made = []
     for index in range(count):
         if index % 3 == 0:
-            prompt = tuple(rng.randrange(46) for _ in range(rng.randint(*lengths)))
-        response = (rng.randrange(2), *(rng.randrange(46) for _ in range(rng.randint(*lengths) - 1)))
-        mask = tuple(at != 2 for at in range(len(response)))
-        rollout = Rollout(prompt, response, (0.0,) * len(response), mask, "length", SAMPLING, 0)
-        made.append(Sample(rollout, 0.0 if index % 4 == 3 else rng.uniform(-2, 2)))
+            prompt = [rng.randrange(46) for _ in range(rng.randint(*lengths))]
+        response = [rng.randrange(2), *(rng.randrange(46) for _ in range(rng.randint(*lengths) - 1))]
+        spans = [Span(None, 0, prompt)]
+        for tokens, sampled in ((response[:2], True), (response[2:3], False), (response[3:], True)):
+            if tokens:
+                spans.append(Span(len(spans) - 1, 0, tokens, [0.0] * len(tokens) if sampled else None))
+        made.append(Sample(Trajectory(spans, [], 0.0, "length"), 0.0 if index % 4 == 3 else rng.uniform(-2, 2)))
     return made
 
 
 def plain_gradient(folder, batch, entropy_coef):
     model, total = transformers.AutoModelForCausalLM.from_pretrained(folder), 0
     for sample in batch:
-        rollout = sample.rollout
-        logits = model(torch.tensor([rollout.prompt + rollout.response])).logits[0, len(rollout.prompt) - 1 : -1]
-        distribution = torch.distributions.Categorical(logits=logits[:, :46] / 0.7)
-        gains = sample.advantage * distribution.log_prob(torch.tensor(rollout.response))
-        total -= (gains + entropy_coef * distribution.entropy())[list(rollout.loss_mask)].sum()
-    (total / sum(sum(sample.rollout.loss_mask) for sample in batch)).backward()
+        tokens, sampled = torch.tensor(sample.datum.tokens).long(), torch.tensor(sample.datum.weights != 0)
+        distribution = torch.distributions.Categorical(logits=model(tokens[None]).logits[0, :-1, :46] / 0.7)
+        gains = sample.advantage * distribution.log_prob(tokens[1:])
+        total -= (gains + entropy_coef * distribution.entropy())[sampled[1:]].sum()
+    (total / sum(sample.trajectory.length for sample in batch)).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def learner_for(folder, max_grad_norm=None, packing=True, algorithm=GRPO, **trainer):
-    model, settings = ModelSettings(str(folder), packing=packing), TrainerSettings(dist.get_world_size(), **trainer)
-    optim = OptimSettings(max_grad_norm=max_grad_norm)
-    learner = Learner(TrainerSetup(model, settings, optim, algorithm, LoraSettings(), str(folder), 1 << 20))
-    learner.policy.load()
-    learner.policy.start()
-    return learner
+def learner_for(
+    folder, max_grad_norm=None, packing=True, algorithm=GRPO, dtype="auto", lora=None, weight_decay=0.0, **trainer
+):
+    model, settings = (
+        ModelSettings(str(folder), dtype, packing=packing),
+        TrainerSettings(dist.get_world_size(), **trainer),
+    )
+    optim = OptimSettings(max_grad_norm=max_grad_norm, weight_decay=weight_decay)
+    return OwnRank(
+        TrainerSetup(model, settings, optim, algorithm, LoraSettings(lora), DISTRIBUTION, str(folder), 1 << 20)
+    )
 
 
-def step(learner, batch, tokens):
-    setup, packed = learner._setup, learner.policy.forward.obstacle is None
-    ranks, rank = dist.get_world_size() // setup.trainer.tp, dist.get_rank() // setup.trainer.tp
-    return learner.step(plan_updates([batch], {}, setup.algorithm, ranks, tokens, packed=packed)[rank], SAMPLING, 1e-3)
+def step(learner, batch, tokens, lr=1e-3):
+    learner.limit_micro_batches(tokens)
+    config = SimpleNamespace(algorithm=learner.setup.algorithm, rollout=RolloutSettings())
+    trajectories, advantages = zip(*batch, strict=True)
+    return update_policy(learner, [trajectories], [advantages], config, lr)
 
 
 def passes_of(learner):
     """Fills with the number of tokens in each forward pass."""
     passes = []
-    learner.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+    learner.sharded.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
     return passes
 
 
 def compare_with_plain(folder, batch, tokens, max_grad_norm=None, logits_at_once=7, **options):
     learner, seen = learner_for(folder, max_grad_norm, **options), {}
-    named, passes = dict(learner.policy.model.named_parameters()), passes_of(learner)
-    learner.optimizer.step = lambda: seen.update({name: each.grad.full_tensor() for name, each in named.items()})
+    passes = passes_of(learner)
+    learner.optimizer.step = lambda: seen.update(learner.gradient())
     with mock.patch.object(forward, "LOGITS_AT_ONCE", logits_at_once), memory.resident_rise() as rise:
         result = step(learner, batch, tokens)
     assert max(passes) <= tokens
 
-    expected = plain_gradient(folder, batch, learner._setup.algorithm.entropy_coef)
+    expected = plain_gradient(folder, batch, learner.setup.algorithm.entropy_coef)
     norm = torch.nn.utils.get_total_norm(expected.values()).item()
     scale = max_grad_norm / norm if max_grad_norm else 1
     assert result.metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
     torch.testing.assert_close(seen, {name: scale * each for name, each in expected.items()}, rtol=1e-4, atol=2e-6)
-    return len(passes), learner.policy.forward.obstacle, rise.bytes
+    return len(passes), learner.sharded.forward.obstacle, rise.bytes
 
 
 @pytest.mark.parametrize(
@@ -141,25 +160,23 @@ def work_of_a_step(folder, batch, algorithm):
     with (
         mock.patch.object(forward, "LOGITS_AT_ONCE", 7),
         mock.patch.object(forward, "_score", lambda *given: heads.append(len(given[-1])) or score(*given)),
-        mock.patch.object(torch.Tensor, "backward", autospec=True, side_effect=torch.Tensor.backward) as backward,
     ):
-        step(learner, batch, 1000)
-    return passes, backward.call_count, max(heads)
+        metrics = step(learner, batch, 1000).metrics
+    return passes, max(heads), metrics["tokens/computed"], metrics["tokens/trained"]
 
 
 def test_a_step_does_only_the_work_that_the_gradient_needs(tiny):
     batch = samples(12)
-    needed = [(each.rollout.prompt + each.rollout.response)[:-1] for each in batch if each.advantage]
-    prefixes = {tokens[:end] for tokens in needed for end in range(1, len(tokens) + 1)}
-    assert run_ranks(1, work_of_a_step, tiny(), batch, GRPO) == [([len(prefixes)], 1, 7)]
-    flat = [Sample(each.rollout, 0.0) for each in batch]
-    assert run_ranks(1, work_of_a_step, tiny(), flat, GRPO)[0][1] == 0
+    needed = [each.datum.tokens[: each.datum.weights.nonzero()[0][-1]] for each in batch if each.advantage]
+    prefixes = len({tuple(tokens[:end]) for tokens in needed for end in range(1, len(tokens) + 1)})
+    sampled = sum(each.trajectory.length for each in batch)
+    assert run_ranks(1, work_of_a_step, tiny(), batch, GRPO) == [([prefixes], 7, prefixes, sampled)]
 
 
 def one_micro_batch_at_a_time(folder):
     learner = learner_for(folder)
-    events, collate = passes_of(learner), learner.policy.forward.collate
-    learner.policy.forward.collate = lambda *arguments: events.append("move") or collate(*arguments)
+    events, collate = passes_of(learner), learner.sharded.forward.collate
+    learner.sharded.forward.collate = lambda *arguments: events.append("move") or collate(*arguments)
     step(learner, samples(8), 18)
     return [event == "move" for event in events]
 
@@ -170,19 +187,19 @@ def test_only_the_running_micro_batch_goes_to_the_device(tiny):
     assert events == [True, False] * (len(events) // 2)
 
 
-def step_with_an_infinite_advantage(folder):
+def step_with_an_advantage_that_overflows(folder):
     learner = learner_for(folder, 1.0)
-    before = [parameter.full_tensor() for parameter in learner.policy.parameters]
-    result = step(learner, [Sample(samples(1)[0].rollout, math.inf), *samples(3)], 100)
+    before = [parameter.full_tensor() for parameter in learner.sharded.parameters]
+    result = step(learner, [Sample(samples(1)[0].trajectory, 3e38), *samples(3)], 100)
     assert result.skipped_updates == 1
     torch.testing.assert_close(
-        [parameter.full_tensor() for parameter in learner.policy.parameters], before, rtol=0, atol=0
+        [parameter.full_tensor() for parameter in learner.sharded.parameters], before, rtol=0, atol=0
     )
     assert math.isfinite(step(learner, samples(3), 100).metrics["grad_norm"])
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny):
-    run_ranks(2, step_with_an_infinite_advantage, tiny())
+    run_ranks(2, step_with_an_advantage_that_overflows, tiny())
 
 
 def test_schedules():

@@ -7,14 +7,17 @@ import pytest
 import torch
 import transformers
 
+from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
 from shardwise.rl.generator.builtin.scheduler import sample
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.model import packed
 from shardwise.rl.model.rotary import Rotary
-from shardwise.rl.records.rollout import Request, Rollout, Sample, Sampling
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.rollout import Request, Sampling
 from shardwise.rl.trainer.fsdp.forward import Forward
 from tests.support import models, replay
+from tests.support.trainers import micro_batch_of
 
 LIMIT = 70
 SAMPLING = Sampling(1.0, 8, 46, (1,), ())
@@ -79,21 +82,23 @@ def alone(model, tokens):
 @pytest.mark.parametrize(("kind", "packing"), CASES)
 def test_the_trainer_scores_each_sample_as_transformers_does_alone(kind, packing, caplog):
     plain, response = build(kind), (4, 9, 7, 7, 20, 31, 8, 5)
-    rollouts = [
-        Rollout(prompt, response[:length], (0.0,) * length, (True,) * length, "length", SAMPLING, 0)
+    data = [
+        Datum(prompt + response[:length], [0] * len(prompt) + [1] * length, rollout_logprobs=0.0)
         for prompt in prompts()
         for length in (3, 8)
     ]
     model = copy.deepcopy(plain)
     forward = Forward(model, model.device, model.dtype, None, packing=packing)
     assert (forward.obstacle is None) == packing
-    logprobs, _ = forward(forward.collate([Sample(each, 1.0) for each in rollouts], {}), SAMPLING)
+    data.sort(key=lambda datum: datum.tokens[:-1].tolist())  # as a micro-batch has them
+    logprobs, _ = forward(forward.collate(micro_batch_of(data)), Distribution(1.0, 46, ()))
     logprobs.sum().backward()
 
     wanted, gradient = [], 0
-    for each in rollouts:
-        distributions, fresh = alone(plain, each.prompt + each.response)
-        wanted.append(distributions[len(each.prompt) - 1 : -1][range(len(each.response)), each.response])
+    for datum in data:
+        distributions, fresh = alone(plain, datum.tokens.tolist())
+        (trained,) = datum.weights.nonzero()
+        wanted.append(distributions[trained - 1, datum.tokens[trained]])
         gradient += torch.autograd.grad(wanted[-1].sum(), fresh.get_input_embeddings().weight)[0]
     torch.testing.assert_close(logprobs, torch.cat(wanted), rtol=0, atol=1e-4)
     assert (model.get_input_embeddings().weight.grad - gradient).norm() < 1e-4 * gradient.norm()

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.rl.algorithms.objective import Objective
-from shardwise.rl.trainer.messages import MicroBatch
+from shardwise.rl.trainer.messages import BatchResult, MicroBatch, Sums
 from shardwise.weights.adapters.shard import State
 
 POLICY, REFERENCE = "policy", "reference"
@@ -37,3 +38,18 @@ class Backend(Protocol):
 
     def state(self) -> State:
         """The weights under their logical names, for syncs and checkpoints."""
+
+
+def on_the_host(outcomes: Sequence[Outcome]) -> list[BatchResult]:
+    """The results of a pass, fetched all together. If a loss failed, its error is raised."""
+    for outcome in outcomes:
+        if outcome.failure:
+            raise outcome.failure
+    tensors = [tensor for each in outcomes for tensor in (each.sums, each.logprobs) if tensor is not None]
+    fetched = iter(torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors]))
+    results = []
+    for outcome in outcomes:
+        sums = Sums() if outcome.sums is None else Sums(*next(fetched).tolist())
+        logprobs = None if outcome.logprobs is None else next(fetched).numpy()
+        results.append(BatchResult(sums, outcome.trained, outcome.computed, logprobs))
+    return results

@@ -15,9 +15,9 @@ from shardwise.base.memory import MemoryUse
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.model.parking import Parking
-from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, Outcome
+from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, Outcome, on_the_host
 from shardwise.rl.trainer.fsdp.backend import FrozenBackend, TrainedBackend
-from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, MicroBatch, ModelLimits, Sums, TrainerSetup
+from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, MicroBatch, ModelLimits, TrainerSetup
 from shardwise.weights import device, disk
 from shardwise.weights.checkpoint import adapter, values
 from shardwise.weights.checkpoint.background import PendingSave
@@ -166,13 +166,8 @@ class TrainerWorker:
     def end_pass(self, report: bool) -> Iterator[BatchResult]:
         """Yields what came of each micro-batch, if this rank is to report. Only now does it wait for the device."""
         outcomes, self._outcomes = self._outcomes, []
-        for outcome in outcomes:
-            if outcome.failure:
-                raise outcome.failure
-            if report:
-                sums = Sums() if outcome.sums is None else Sums(*outcome.sums.tolist())
-                logprobs = None if outcome.logprobs is None else outcome.logprobs.cpu().numpy()
-                yield BatchResult(sums, outcome.trained, outcome.computed, logprobs)
+        if report:
+            yield from on_the_host(outcomes)
 
     def optim_step(self, model: str, lr: float) -> float:
         if self._saving and self._saving.done():

@@ -128,6 +128,8 @@ class Forward:
 
     def _upload_columns(self, columns: Mapping[str, Reals]) -> dict[str, Tensor]:
         """All in one copy."""
+        if not columns:
+            return {}
         # A CPU rounds a dot product by its alignment, and the released losses come from weights in the second row.
         names = [name for name in columns if name != "weights"]
         names.insert(1, "weights")

@@ -1,0 +1,107 @@
+"""Two ways to a trainer without a run: as one of its ranks, to look inside, or as the driver of real workers."""
+
+import multiprocessing
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from shardwise.config import parsing
+from shardwise.rl.algorithms.distribution import Distribution
+from shardwise.rl.algorithms.objective import Objective
+from shardwise.rl.model.files import read_facts
+from shardwise.rl.records.requests import Sampling
+from shardwise.rl.trainer.backend import Outcome, on_the_host
+from shardwise.rl.trainer.batching import Plan
+from shardwise.rl.trainer.entries import Reader
+from shardwise.rl.trainer.fsdp.backend import TrainedBackend
+from shardwise.rl.trainer.messages import ModelLimits, StepResult
+from shardwise.rl.trainer.passes import Pass
+from shardwise.rl.workers.local import ForkedProcess
+from shardwise.rl.workers.placement import place
+from shardwise.rl.workers.workers import Workers
+from shardwise.run.trainer_setup import start_trainer
+
+ANY_MODEL = ModelLimits(ids=2**31 - 1, context=None, obstacle=None, placeholders=())
+
+
+def entries_of(data):
+    return Reader(ANY_MODEL, dict).entries(data, Distribution(1.0, ANY_MODEL.ids, ()))
+
+
+def micro_batch_of(data):
+    """All of the data in one."""
+    return Plan(entries_of(data), 1, 1 << 30, packed=True).micro_batch(0, 0, data[0].names[1:])
+
+
+class OwnRank:
+    """The three verbs, for a process that is itself a rank. Every rank makes the same calls."""
+
+    def __init__(self, setup):
+        self.setup, self.backend = setup, TrainedBackend(setup)
+        self.sharded, self.optimizer = self.backend.sharded, self.backend.optimizer
+        self.sharded.load()
+        self._reader = Reader(self.sharded.start(packing=setup.model.packing), self._count_image_tokens)
+        self.reference = self.backend.load_reference() if setup.algorithm.kl_coef else None
+
+    def limit_micro_batches(self, tokens):
+        self.setup = replace(self.setup, trainer=replace(self.setup.trainer, micro_batch_tokens=tokens))
+
+    def forward(self, data, model="policy"):
+        backend = self.backend if model == "policy" else self.reference
+        return self._run(data, None, True, lambda batches: list(map(Outcome, backend.forward(batches)))).logprobs
+
+    def forward_backward(self, data, loss="ppo", model="policy", *, logprobs=False):
+        objective = Objective(loss, self.setup.algorithm)
+        return self._run(data, loss, logprobs, lambda each: self.backend.forward_backward(each, objective)).result()
+
+    def optim_step(self, lr, model="policy"):
+        norm = self.backend.optim_step(lr)
+        return StepResult(norm, not torch.tensor(norm).isfinite().item())
+
+    def gradient(self):
+        """What has accumulated, whole and by name."""
+        named = self.sharded.model.named_parameters()
+        return {name: each.grad.full_tensor() for name, each in named if each.grad is not None}
+
+    def _run(self, data, loss, logprobs, compute):
+        work, tp = Pass(data, loss, self.setup, self._reader, logprobs=logprobs), self.setup.trainer.tp
+        batches = [work.micro_batch(round_, dist.get_rank() // tp) for round_ in range(work.rounds)]
+        by_rank = [on_the_host(compute(batches))] * dist.get_world_size()
+        if len(by_rank) > 1:
+            dist.all_gather_object(by_rank, by_rank[0])
+        for share, results in enumerate(by_rank[::tp]):
+            for result in results:
+                work.add(share, result)
+        return work
+
+    def _count_image_tokens(self, pictures):
+        return {key: self.sharded.count_image_tokens(each.file) for key, each in pictures.items()}
+
+
+class _Forked(ForkedProcess):
+    def _serve(self, *arguments):
+        torch.set_num_threads(1)  # torch makes its pool again after a fork, and two threads could race to do it
+        super()._serve(*arguments)
+
+
+def config_for(folder, *settings):
+    return parsing.build(parsing.read_arguments([f"model.path={folder}", *settings]), needs_data=False)
+
+
+@contextmanager
+def driven(config, launcher=_Forked):
+    """A loaded `Trainer`. Its ranks are forks, so call this in a `Process`."""
+    multiprocessing.current_process().daemon = False
+    folder = Path(config.model.path)
+    facts = read_facts(folder)
+    sampling = Sampling(config.rollout.temperature, 1, facts.vocabulary, facts.eos_ids, (), facts.placeholder_ids)
+    with TemporaryDirectory() as scratch, closing(Workers(launcher, 120, 120)) as workers:
+        config = replace(config, run=replace(config.run, dir=scratch))
+        trainer = start_trainer(workers, config, folder, place(config.trainer.ranks, 1, 1, 1, 0, False), sampling)
+        trainer.build()
+        trainer.load()
+        yield trainer
