@@ -45,6 +45,13 @@ class Provenance(msgspec.Struct, frozen=True):
         """`model`, for a checkpoint that now lies in the folder `run`, which may have been moved."""
         return str(run / BASE_MODEL) if run and self.model_is_kept else self.model
 
+    def changes_in(self, folder: Path) -> list[str]:
+        """The files by which a model's folder differs from the one that the run began with."""
+        now = fingerprints.of_model(folder)
+        if self.covers_subfolders:
+            now |= fingerprints.of_nested_files(folder)
+        return fingerprints.differences(self.fingerprints, now)
+
     def prompting_unlike(self, config: Config) -> list[str]:
         """The run's settings that shaped its prompts, that its model's files cannot hold, and that `config` lacks."""
         now = schema.flatten(config)
