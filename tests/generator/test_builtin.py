@@ -7,7 +7,6 @@ from shardwise import Publisher, RunError
 from shardwise.rl.generator.builtin import noise
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
 from shardwise.rl.generator.builtin.sampling import draw, likeliest_only
-from shardwise.rl.generator.builtin.scheduler import sample
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
 from shardwise.rl.generator.worker import GeneratorWorker
@@ -15,19 +14,16 @@ from shardwise.rl.model import packed
 from shardwise.rl.model.files import read_facts
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from tests.support import models
+from tests.support.replies import Prompted, from_decoder, from_worker
 
 SAMPLING = Sampling(0.7, 14, 46, (1, 2), ())
 REQUESTS = [
-    Request((0, 5, 6, 7, 8, 9, 10, 11), (1, 2, 3)),
-    Request((0, 9), (4, 5, 6)),
-    Request((0, 8, 7), tuple(range(7, 19))),
+    Prompted((0, 5, 6, 7, 8, 9, 10, 11), (1, 2, 3)),
+    Prompted((0, 9), (4, 5, 6)),
+    Prompted((0, 8, 7), tuple(range(7, 19))),
 ]
-
-
-def flattened(finished):
-    return [rollout for _, group in sorted(finished) for rollout in group]
 
 
 def decoder_for(model):
@@ -39,7 +35,7 @@ def decoder_for(model):
 
 
 def generate(model, sampling=SAMPLING, rows=64, decoder=None):
-    return flattened(sample(decoder or decoder_for(model), REQUESTS, sampling, 7, rows, models.tokenizer().decode))
+    return from_decoder(decoder or decoder_for(model), REQUESTS, sampling, rows)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "mamba"])
@@ -74,11 +70,11 @@ def test_a_prompt_is_read_once_and_finished_rows_leave():
 
 
 def test_a_finished_row_makes_room_before_the_others_end():
-    requests = [Request((0, 5 + seed), (seed,)) for seed in range(20)]
+    requests = [Prompted((0, 5 + seed), (seed,)) for seed in range(20)]
     decoder, sizes = decoder_for(models.build()), []
     advance = decoder.advance
     decoder.advance = lambda: sizes.append(len(decoder._lengths)) or advance()
-    lengths = [len(each.response) for each in flattened(sample(decoder, requests, SAMPLING, 0, 4, str))]
+    lengths = [len(each.response) for each in from_decoder(decoder, requests, SAMPLING, 4)]
     in_turns = sum(max(lengths[start : start + 4]) - 1 for start in range(0, 20, 4))
     assert (max(sizes), len(sizes) < in_turns) == (4, True)
 
@@ -113,18 +109,18 @@ def test_draws_follow_the_distribution():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gemma", "qwen3_moe", "mixtral"])
-def test_a_synced_generator_equals_a_fresh_one_and_serves_only_the_version_it_holds(tiny, architecture):
+def test_a_synced_generator_equals_a_fresh_one_and_serves_only_once_it_holds_a_version(tiny, architecture):
     model = ModelSettings(str(tiny(architecture)))
     worker = GeneratorWorker(GeneratorSetup(model, GeneratorSettings(), LoraSettings(), "generator", [0], 1 << 20, 99))
     trained = models.build(architecture, seed=1)
     with Publisher(trained, "127.0.0.1:0") as publisher:
-        with pytest.raises(RunError, match="holds None"):
-            worker.generate(REQUESTS, SAMPLING, 7)
+        with pytest.raises(RunError, match="holds no weights"):
+            worker.resume()
         for version in (6, 7):
             trained.load_state_dict(models.build(architecture, seed=version).state_dict())
             publisher.push(version)
             worker.pull(publisher.address, version, 10)
-            rollouts = flattened(worker.generate(REQUESTS, SAMPLING, version))
+            rollouts = from_worker(worker, REQUESTS, SAMPLING)
         worker.disconnect()
     assert rollouts == generate(models.build(architecture, seed=7).requires_grad_(False))
 

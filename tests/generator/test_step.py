@@ -10,26 +10,27 @@ import torch
 from shardwise import Publisher, RunError
 from shardwise.rl.generator.builtin import engine, noise, slots
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
-from shardwise.rl.generator.builtin.scheduler import sample
+from shardwise.rl.generator.builtin.scheduler import Room
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
-from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.model import packed
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from shardwise.weights import device
 from shardwise.weights.device import kernels
 from tests.support import models, replay
+from tests.support.replies import Prompted, from_decoder, from_worker
 
 SAMPLING = Sampling(0.7, 14, 46, (1, 2), ())
 REQUESTS = [
-    Request((0, 5, 6, 7, 8, 9, 10, 11), (1, 2**64 - 1, 3)),
-    Request((0, 9), (4, 5)),
-    Request((0, 8, 7), (7, 8, 9)),
+    Prompted((0, 5, 6, 7, 8, 9, 10, 11), (1, 2**64 - 1, 3)),
+    Prompted((0, 9), (4, 5)),
+    Prompted((0, 8, 7), (7, 8, 9)),
 ]
-MANY = [Request((0, *range(5, 6 + at)), (at, 100 + at, 200 + at)) for at in range(11)]
+MANY = [Prompted((0, *range(5, 6 + at)), (at, 100 + at, 200 + at)) for at in range(11)]
 DECODE = models.tokenizer().decode
 
 
@@ -41,12 +42,8 @@ def decoder_for(model, **options):
     return SlotDecoder(model, None, rotary, **options)
 
 
-def flattened(finished):
-    return [rollout for _, group in sorted(finished) for rollout in group]
-
-
 def generate(decoder, requests=REQUESTS, sampling=SAMPLING, rows=64, tokens_a_read=1):
-    return flattened(sample(decoder, requests, sampling, 0, rows, DECODE, tokens_a_read))
+    return from_decoder(decoder, requests, sampling, rows, tokens_a_read)
 
 
 def assert_same(found, wanted):
@@ -102,7 +99,7 @@ def worker_for(folder, batch=None, lora=None, **options):
     ids=["plain", "stops and banned ids", "top-k and top-p", "padded"],
 )
 def test_the_samples_are_those_of_version_0_1(tiny, architecture, batch, sampling, texts, logprob):
-    rollouts = flattened(worker_for(tiny(architecture), batch, from_files=True).generate(REQUESTS, sampling, 0))
+    rollouts = from_worker(worker_for(tiny(architecture), batch, files=WeightFiles()), REQUESTS, sampling)
     assert "|".join(DECODE(each.response) for each in rollouts) == texts
     assert sum(sum(each.logprobs) for each in rollouts) == pytest.approx(logprob, abs=1e-3)
 
@@ -126,9 +123,9 @@ def test_reading_every_few_tokens_changes_no_sample(architecture, sampling):
 def test_a_row_is_never_fed_beyond_its_last_position():
     """GPT-2 has no embedding for it."""
     decoder = decoder_for(models.build("gpt2", max_position_embeddings=16))
-    requests = [Request(tuple(range(3, 9)), (seed,)) for seed in range(12)]
+    requests = [Prompted(tuple(range(3, 9)), (seed,)) for seed in range(12)]
     rollouts = generate(decoder, requests, Sampling(1.0, 10, 46, (1, 2, 3), ()), 3, tokens_a_read=8)
-    assert max(map(len, rollouts)) == 16
+    assert max(len(each.prompt + each.response) for each in rollouts) == 16
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "deepseek_v3", "gpt2"])
@@ -243,10 +240,10 @@ def test_logits_that_are_not_finite_stop_the_run():
 def test_slots_come_from_the_free_memory_within_the_engine_s_share():
     model, a_slot = models.build(), 2 * 2 * 32 * 4 * 100_012
 
-    def rows(free, memory=None, most_rows=1024):
+    def rows(free, memory=None, most_rows=1024, prefixes=False):
         decoder = decoder_for(model, memory=memory)
         with mock.patch.multiple(device, HOST=None, free_bytes=lambda on: free, return_freed_memory=lambda: None):
-            count = decoder.begin(MANY, Sampling(1.0, 100_000, 46, (), ()), most_rows)
+            count = decoder.begin(Room(min(33, most_rows), 100_012, most_rows, prefixes))
         assert decoder.slots.nbytes == count * a_slot
         return count
 
@@ -254,6 +251,7 @@ def test_slots_come_from_the_free_memory_within_the_engine_s_share():
     assert [rows(count * a_slot) for count in (1, 50, 60, 1000)] == [1, 12, 21, 33]
     assert rows(60 * a_slot, memory=50 * a_slot) == rows(50 * a_slot, memory=60 * a_slot) == 12
     assert rows(60 * a_slot, most_rows=5) == 5
+    assert rows(60 * a_slot, prefixes=True) == 16  # a quarter is left for earlier turns
 
 
 @pytest.mark.parametrize("rank", [None, 2])
@@ -271,7 +269,7 @@ def test_sleep_frees_the_slots_and_no_graph_outlives_it(tiny, rank):
                 worker.wake_weights()
             worker.pull(publisher.address, 1, 10)
             worker.wake_cache()
-            rounds.append((flattened(worker.generate(REQUESTS, SAMPLING, 1)), recorder.recorded))
+            rounds.append((from_worker(worker, REQUESTS, SAMPLING), recorder.recorded))
             assert len(worker.memory_holders()) == 2
             sizes = [each.numel() for each in worker._engine._model.parameters()]
             worker.sleep()

@@ -12,15 +12,16 @@ from shardwise import Publisher
 from shardwise.rl.generator.builtin import noise
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from shardwise.rl.generator.builtin.slots import MaskedAttention
-from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from shardwise.weights import device
 from shardwise.weights.device import graphs, kernels, shortcuts
 from tests.support import models
+from tests.support.replies import Prompted, from_engine
 
 SAMPLING = Sampling(0.8, 24, 46, (1,), (), (5,))
-REQUESTS = [Request((0, *(6 + at % 40 for at in range(9 * size))), (size, 100 + size)) for size in range(10)]
+REQUESTS = [Prompted((0, *(6 + at % 40 for at in range(9 * size))), (size, 100 + size)) for size in range(10)]
 
 
 @pytest.fixture
@@ -30,12 +31,13 @@ def on():
 
 def engine_for(folder, dtype, from_files=True):
     model = ModelSettings(str(folder), dtype=dtype)
-    setup = GeneratorSetup(model, GeneratorSettings(), LoraSettings(), "g", [0], 1 << 20, 200, from_files=from_files)
-    return BuiltinEngine(setup)
+    files = WeightFiles() if from_files else None
+    setup = GeneratorSetup(model, GeneratorSettings(), LoraSettings(), "g", [0], 1 << 20, 200, files=files)
+    return BuiltinEngine(setup, models.tokenizer())
 
 
 def generate(engine, sampling=SAMPLING):
-    return [rollout for _, group in sorted(engine.generate(REQUESTS, sampling, 0)) for rollout in group]
+    return from_engine(engine, REQUESTS, sampling)
 
 
 @torch.no_grad()

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
 
@@ -15,7 +16,8 @@ UP = ["park optimizer", "wake_weights", "push", "pull", "park params", "wake_cac
 class Device:
     """Stands in for both roles: what each holds, and a fault in the middle of the nth call."""
 
-    replicas, address = (), ""
+    replicas, address, has_requests = (), "", False
+    failures = SimpleNamespace(check=lambda: None)
 
     def __init__(self, failing=None):
         self.calls, self.holds, self.version = [], {"optimizer", "params"}, None
@@ -39,12 +41,22 @@ class Device:
     def push(self, version):
         self._call("push", needs=["params"])
 
-    def pull(self, address, version):
+    def hold(self, finishing):
+        pass
+
+    def wait_until_at_rest(self):
+        pass
+
+    def resume(self, replicas):
+        assert self.holds == {"weights", "cache"}
+
+    def pull(self, address, version, replicas):
         self.version = None
         self._call("pull", needs=["weights"])
         self.version = version
 
     def on_all(self, method):
+        method = method.__name__
         if method == "sleep":
             self.version = None
             self._call(method, loses=["weights", "cache"])
@@ -53,15 +65,21 @@ class Device:
 
 
 def refit_on(device):
-    config = SimpleNamespace(rollout=SimpleNamespace(ahead=0), sync=SimpleNamespace(mode="staged"))
-    return ColocatedRefit(config, device, device)
+    rollout, launch = SimpleNamespace(ahead=0, in_flight="finish"), SimpleNamespace(restarts=0)
+    config = SimpleNamespace(rollout=rollout, launch=launch, sync=SimpleNamespace(mode="staged"))
+    return ColocatedRefit(config, device, device, lambda _: nullcontext())
+
+
+def train(refit):
+    with refit.training():
+        pass
 
 
 def test_the_order_of_the_phases():
     refit = refit_on(device := Device())
     refit.publish(0)
     assert device.calls == UP
-    refit.to_training()
+    train(refit)
     assert list(dict.fromkeys(device.calls[len(UP) :])) == ["sleep", "unpark params", "unpark optimizer"]
 
 
@@ -71,9 +89,9 @@ def test_after_an_error_in_any_phase_either_way_leads_to_a_whole_state(failing, 
     refit = refit_on(device := Device(failing))
     with pytest.raises(RunError):
         refit.publish(0)
-        refit.to_training()
+        train(refit)
     if then == "train":
-        refit.to_training()
+        train(refit)
         assert device.holds == {"optimizer", "params"}
     refit.publish(0)
     assert (device.holds, device.version) == ({"weights", "cache"}, 0)

@@ -13,7 +13,7 @@ from shardwise.rl.generator.builtin import engine as builtin
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.settings import OffloadSettings
 from shardwise.weights import device
 from tests.gpu.test_engine import engine_for, generate, mean_gap
@@ -21,6 +21,7 @@ from tests.gpu.test_trainer import BATCH, error, gradient_of, learner_for
 from tests.simulated import accelerator
 from tests.support import models
 from tests.support.processes import Process
+from tests.support.replies import Prompted, from_engine
 from tests.trainer.test_learner import passes_of, plain_gradient, step
 
 
@@ -66,7 +67,7 @@ def test_the_host_waits_for_the_prompts_and_then_once_for_eight_tokens(simulated
 def rows_at_once(folder):
     engine, sizes = engine_for(folder, "float32"), []
     engine._model.get_output_embeddings().register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
-    list(engine.generate([Request((0, 9), tuple(range(100)))], Sampling(1.0, 2, 46, (), ()), 0))
+    from_engine(engine, [Prompted((0, 9), tuple(range(100)))], Sampling(1.0, 2, 46, (), ()))
     return max(sizes)
 
 
@@ -80,7 +81,8 @@ def sleep_with_adapters(folder):
     for parameter in trained.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
     model = ModelSettings(str(folder), dtype="float32")
-    engine = builtin.BuiltinEngine(GeneratorSetup(model, GeneratorSettings(), lora, "g", [0], 1 << 20, 200))
+    setup = GeneratorSetup(model, GeneratorSettings(), lora, "g", [0], 1 << 20, 200)
+    engine = builtin.BuiltinEngine(setup, models.tokenizer())
     with Publisher(trained, "127.0.0.1:0") as publisher, mock.patch.object(builtin, "load_base", None):
         publisher.push(1)
         engine.pull(publisher.address, 1, 30)

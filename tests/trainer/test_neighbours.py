@@ -9,14 +9,14 @@ import transformers
 
 from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
-from shardwise.rl.generator.builtin.scheduler import sample
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.model import packed
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.records.datum import Datum
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.fsdp.forward import Forward
 from tests.support import models, replay
+from tests.support.replies import Prompted, from_decoder
 from tests.support.trainers import micro_batch_of
 
 LIMIT = 70
@@ -108,11 +108,11 @@ def test_the_trainer_scores_each_sample_as_transformers_does_alone(kind, packing
 @pytest.mark.parametrize(("kind", "packing"), CASES)
 def test_the_generator_draws_each_token_as_transformers_does_from_the_tokens_before_it(kind, packing, caplog):
     plain = build(kind)
-    model, requests = copy.deepcopy(plain), [Request(prompt, (at,)) for at, prompt in enumerate(prompts())]
+    model, requests = copy.deepcopy(plain), [Prompted(prompt, (at,)) for at, prompt in enumerate(prompts())]
     rotary = Rotary(model)
 
     def generate(rows, tokens_a_read):
-        return [group[0] for _, group in sorted(sample(decoder, requests, SAMPLING, 0, rows, str, tokens_a_read))]
+        return from_decoder(decoder, requests, SAMPLING, rows, tokens_a_read)
 
     with replay.graphs_on_the_cpu():
         if packing:
@@ -121,7 +121,7 @@ def test_the_generator_draws_each_token_as_transformers_does_from_the_tokens_bef
         rollouts = generate(6, 4)
         assert [each.response for each in generate(2, 1)] == [each.response for each in rollouts]
     assert ("without CUDA graphs" in caplog.text) == (packing and kind == "longrope with scales")
-    assert any(len(each.prompt) < LIMIT < len(each) - 1 for each in rollouts)
+    assert any(len(each.prompt) < LIMIT < len(each.prompt + each.response) - 1 for each in rollouts)
     with torch.no_grad():
         for each in rollouts:
             wanted = [
@@ -132,12 +132,12 @@ def test_the_generator_draws_each_token_as_transformers_does_from_the_tokens_bef
 
 def test_a_sample_that_starts_a_row_again_keeps_its_random_stream():
     """With equal factors the limit changes nothing but that."""
-    model, requests = build("longrope"), [Request(prompt, (at,)) for at, prompt in enumerate(prompts())]
+    model, requests = build("longrope"), [Prompted(prompt, (at,)) for at, prompt in enumerate(prompts())]
     model.config.rope_parameters["long_factor"] = model.config.rope_parameters["short_factor"]
     responses = []
     for adapted in (torch.nn.Module(), model):
-        finished = sample(PaddedDecoder(model, Rotary(adapted)), requests, SAMPLING, 0, 6, str)
-        responses.append([group[0].response for _, group in sorted(finished)])
+        finished = from_decoder(PaddedDecoder(model, Rotary(adapted)), requests, SAMPLING)
+        responses.append([each.response for each in finished])
     assert responses[0] == responses[1]
 
 
@@ -146,9 +146,9 @@ def test_a_model_that_reads_its_padding_gets_prompts_of_equal_length():
     model.register_forward_pre_hook(lambda _, given, named: (given, named | {"attention_mask": None}), with_kwargs=True)
     decoder, requests = (
         PaddedDecoder(model, Rotary(model)),
-        [Request(prompt[: at + 2], (at,)) for at, prompt in enumerate(prompts())],
+        [Prompted(prompt[: at + 2], (at,)) for at, prompt in enumerate(prompts())],
     )
-    together, apart = (sorted(sample(decoder, requests, SAMPLING, 0, rows, str)) for rows in (6, 1))
+    together, apart = (from_decoder(decoder, requests, SAMPLING, rows) for rows in (6, 1))
     assert together == apart
 
 
@@ -161,8 +161,8 @@ def test_a_model_with_positions_or_masks_of_its_own_is_sampled_as_transformers_s
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     assert packed.switch_on(model, model.device, model.dtype)
-    requests = [Request(prompt[: at + 2], (at,)) for at, prompt in enumerate(prompts())]
-    for _, (each,) in sample(PaddedDecoder(model, Rotary(model)), requests, SAMPLING, 0, 6, str):
+    requests = [Prompted(prompt[: at + 2], (at,)) for at, prompt in enumerate(prompts())]
+    for each in from_decoder(PaddedDecoder(model, Rotary(model)), requests, SAMPLING):
         distributions = alone(model, each.prompt + each.response)[0][len(each.prompt) - 1 : -1]
         wanted = distributions[range(len(each.response)), each.response]
         assert each.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)

@@ -7,16 +7,17 @@ from typing import NamedTuple
 import torch
 
 from shardwise import Publisher
-from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from tests.support import models
 from tests.support.processes import Process, free_address, kept
+from tests.support.replies import Prompted, from_worker
 
 SAMPLING = Sampling(0.7, 6, 46, (1, 2), ())
 LONG = tuple(4 + at * 7 % 41 for at in range(300))  # over two blocks of the prefix cache
-REQUESTS = [Request(LONG, (1, 2)), Request((*LONG[:270], 5, 6), (3,)), Request((0, 9), (4,))]
+REQUESTS = [Prompted(LONG, (1, 2)), Prompted((*LONG[:270], 5, 6), (3,)), Prompted((0, 9), (4,))]
 SIZES = {"intermediate_size": 128, "moe_intermediate_size": 64, "vocab_size": 90}
 BUDGET = 1 << 20
 
@@ -30,8 +31,9 @@ def start_engine(folder, *, tp=1, from_files=False, dtype="auto", budget=BUDGET,
     logging.getLogger("shardwise").addHandler(handler := logging.Handler())
     handler.emit = lambda record: kept.notices.append(record.getMessage())
     settings = ModelSettings(str(folder), dtype), GeneratorSettings("vllm", tp=tp, engine_args=engine_args)
+    files = WeightFiles() if from_files else None
     setup = GeneratorSetup(
-        *settings, LoraSettings(), "engine", list(range(tp)), budget, 400, from_files=from_files, transport=transport
+        *settings, LoraSettings(), "engine", list(range(tp)), budget, 400, files=files, transport=transport
     )
     kept.worker = GeneratorWorker(setup)
     return kept.notices
@@ -44,7 +46,7 @@ def vllm_model():
 
 def generate(version, address=None):
     pulled = kept.worker.pull(address, version, 30).bytes if address else 0
-    return pulled, [each for _, group in sorted(kept.worker.generate(REQUESTS, SAMPLING, version)) for each in group]
+    return pulled, from_worker(kept.worker, REQUESTS, SAMPLING)
 
 
 def start_trainer(folder, address):

@@ -130,7 +130,7 @@ def sleep_and_wake():
     sleep, suspend = llm.sleep, Connection.suspend
 
     def noting_suspend(connection):
-        events.append(f"suspend {connection.subscriber._transport}")
+        events.append(f"suspend {connection.subscriber._feed._transport}")
         suspend(connection)
 
     def noting_sleep(level):

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
+from shardwise.rl.generator.keeper import Keeper
 from shardwise.rl.generator.replicas import Generator
-from shardwise.rl.generator.settings import GeneratorSetup
+from shardwise.rl.generator.settings import GeneratorSetup, WeightFiles
 from shardwise.rl.workers.placement import Placement
 from shardwise.rl.workers.workers import Workers
 from shardwise.run.footprint.memory import Arrangement
@@ -22,8 +23,18 @@ def start_generator(
     *,
     arrangement: Arrangement | None = None,
     from_files: bool = False,
+    adapter: Path | None = None,
+    version: int = 0,
 ) -> Generator:
-    """With no `arrangement`, it has its devices to itself."""
+    """Start the replicas, without waiting for them.
+
+    Args:
+        longest: the most tokens that a prompt and its reply may have together.
+        arrangement: how it shares its devices with the trainer; with none, it has them to itself.
+        from_files: take the weights of `model_folder`, and with LoRA those of the folder `adapter`, as `version`.
+            Requests are then served at once. Otherwise the generator needs a `Refit`.
+    """
+    files = WeightFiles(version, str(adapter) if adapter else None) if from_files else None
     arrangement = arrangement or Arrangement(parks=False)
     setup = GeneratorSetup(
         model=replace(config.model, path=str(model_folder)),
@@ -34,9 +45,12 @@ def start_generator(
         budget=parse_budget(config.sync.budget),
         longest=longest,
         sleeps=arrangement.parks,
-        from_files=from_files,
+        files=files,
         transport=config.sync.transport,
         deterministic=config.run.deterministic,
         memory=arrangement.generator_memory,
     )
-    return Generator(workers, setup, placement, config.launch.timeout, beside_trainer=bool(config.rollout.ahead))
+    generator = Generator(workers, setup, placement, config.launch.timeout, ahead=bool(config.rollout.ahead))
+    if from_files:
+        Keeper(generator, config.launch.restarts).start()
+    return generator

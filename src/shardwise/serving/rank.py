@@ -12,8 +12,7 @@ from shardwise.serving import NAME
 from shardwise.serving.weights.base import Weights
 from shardwise.weights import device
 from shardwise.weights.sync.connection import Connection, Pulled
-from shardwise.weights.sync.subscriber import Subscriber
-from shardwise.weights.sync.transfer import Round
+from shardwise.weights.sync.rounds import StateWithRounds
 
 
 class Rank:
@@ -29,8 +28,8 @@ class Rank:
             raise InputError(f"vLLM must be started with the load format {NAME}")
         budget = parse_budget(budget)
         name, notices = f"{name} rank {self._number}", weights.notices(budget)
-        subscribe = partial(_Subscriber, weights, self._begin, budget=budget, transport=transport, name=name)
-        self._connection = Connection(subscribe)
+        state = StateWithRounds(weights.in_place(), weights.rounds, self._begin)
+        self._connection = Connection(state, budget=budget, transport=transport, name=name)
         return notices
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
@@ -73,18 +72,6 @@ class Rank:
         self._renewed = False
         self._weights.begin()
         _finish_queued_work()  # transports write on streams of their own
-
-
-class _Subscriber(Subscriber):
-    def __init__(self, weights: Weights, begin: Callable[[], None], address: str, **options: Any) -> None:
-        self._weights, self._begin = weights, begin
-        super().__init__(weights.in_place(), address, **options)
-
-    def _begin_writing(self) -> None:
-        self._begin()
-
-    def _plan_rounds(self) -> tuple[list[Round], int]:
-        return self._weights.rounds(self._budget)
 
 
 def _finish_queued_work() -> None:

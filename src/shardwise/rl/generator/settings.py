@@ -22,6 +22,13 @@ BUILTIN_BATCH = 64
 BUILTIN_BATCH_ON_AN_ACCELERATOR = 1024  # at most; more would be little faster
 
 
+class WeightFiles(msgspec.Struct, frozen=True):
+    """For a generator with no trainer, which loads the model's folder as its engine would by itself."""
+
+    version: int = 0  # that its replies carry
+    adapter: str | None = None  # a folder with the LoRA adapters, as an export writes them
+
+
 class GeneratorSetup(msgspec.Struct, frozen=True):
     model: ModelSettings  # its path is a folder
     generator: GeneratorSettings
@@ -31,7 +38,7 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
     budget: int
     longest: int  # no prompt and response together have more tokens
     sleeps: bool = False
-    from_files: bool = False  # load the weights as the engine itself would, and hold them as version 0
+    files: WeightFiles | None = None  # None if it pulls its weights
     transport: str = "auto"
     deterministic: bool = False
     memory: int | None = None  # the most that it may hold on its device in all; None for whatever is free

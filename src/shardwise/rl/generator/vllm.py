@@ -3,30 +3,32 @@
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
+import xxhash
 
 from shardwise.base import extras
 from shardwise.base.memory import MemoryUse, shared_files_unlinked
 from shardwise.errors import InputError, RunError, ShardwiseError
-from shardwise.rl.data import images
-from shardwise.rl.generator.engine import Finished
+from shardwise.rl.generator import text
+from shardwise.rl.generator.adapter_files import read_adapters
+from shardwise.rl.generator.engine import NO_TOKENS, Output
 from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup
+from shardwise.rl.generator.vllm_prompts import Prompts
 from shardwise.rl.model.build import cache_bytes_a_token, on_meta
 from shardwise.rl.model.files import read_config
 from shardwise.rl.model.lora import Adapters
-from shardwise.rl.records.rollout import Request, Sampling, StopReason
+from shardwise.rl.model.vision import Vision
+from shardwise.rl.records.arrays import Ids, as_ids, as_reals
+from shardwise.rl.records.requests import Request, Sampling, StopReason
 from shardwise.serving import NAME, checks, environment
 from shardwise.serving.settings import DRIVEN, results_of
 from shardwise.weights import device
 from shardwise.weights.adapters.module import materialise
 from shardwise.weights.sync.connection import Connection, Pulled
-from shardwise.weights.sync.subscriber import Subscriber
 
 _CPU_CACHE_BYTES = range(256 << 20, 8 << 30)
 _SHARE_WHEN_SLEEPING, _SHARE_WHEN_ALONE = 0.7, 0.92  # of the device's memory; the second is vLLM's own default
@@ -36,8 +38,16 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 log = logging.getLogger(__name__)
 
 
+class _Added(NamedTuple):
+    name: str  # vLLM's own for the request
+    sampling: Sampling
+    begun: Ids
+
+
 class VllmEngine:
-    def __init__(self, setup: GeneratorSetup) -> None:
+    """Each sample is a request with its own seed. The prefix cache reads a group's prompt and earlier turns once."""
+
+    def __init__(self, setup: GeneratorSetup, tokenizer: Any) -> None:
         device.put_first(setup.devices)
         invariant = setup.deterministic and device.kind() != "cpu"
         self._cache_claim = environment.set_variables(setup.name, batch_invariant=invariant)
@@ -46,7 +56,7 @@ class VllmEngine:
         )
         for notice in checks.check_version(self._vllm.__version__):
             log.warning("%s", notice)
-        self._setup, arguments = setup, _arguments(setup)
+        arguments = _arguments(setup)
         try:
             with shared_files_unlinked():
                 self._llm = self._vllm.LLM(**arguments)
@@ -54,12 +64,44 @@ class VllmEngine:
             raise
         except (TypeError, ValueError) as error:
             raise _explain_refusal(error, setup) from None
+        self._engine, self._tokenizer = self._llm.llm_engine, tokenizer
+        self._prompts = Prompts(self._llm.renderer, Vision(setup.model.path, setup.model.image_options))
+        self._added: dict[int, _Added] = {}
         self._asleep: set[str] = set()
         self._restricted: object = None
         self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
         if arguments["load_format"] == NAME:
             for notice in self._on_ranks("prepare", setup.name, setup.budget, setup.transport)[0]:
                 log.warning("%s", notice)
+
+    @property
+    def capacity(self) -> int:
+        return int(self._engine.vllm_config.scheduler_config.max_num_seqs)
+
+    def add(self, id: int, request: Request, begun: Ids = NO_TOKENS, turn: int | None = None) -> None:
+        self._restrict(request.sampling)
+        prompt, parameters = self._prompts.render(request, begun), self._parameters(request, len(begun))
+        adapter = self._lora.request if self._lora else None
+        name = self._engine.add_request(str(id), prompt, parameters, lora_request=adapter)
+        self._added[id] = _Added(name, request.sampling, begun)
+
+    def abort(self, id: int) -> Output:
+        state = self._state_of(id)
+        self._engine.abort_request([str(id)])
+        return self._output(id, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs, None)
+
+    def step(self) -> list[Output]:
+        outputs = []
+        for ended in self._engine.step():
+            (completion,) = ended.outputs
+            if completion.finish_reason not in ("stop", "length") or not completion.token_ids:
+                raise RunError(f"vLLM ended a request with the reason {completion.finish_reason}")
+            id, reason = int(ended.request_id), completion.finish_reason
+            outputs.append(self._output(id, list(completion.token_ids), completion.logprobs, reason))
+        return outputs
+
+    def queued(self) -> list[int]:
+        return [id for id in self._added if not self._state_of(id).detokenizer.output_token_ids]
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         if self._lora:
@@ -68,33 +110,13 @@ class VllmEngine:
             pulled = msgspec.convert(self._on_ranks("pull", address, version, timeout), list[Pulled])
         if not self._llm.reset_prefix_cache():
             raise RunError("vLLM could not reset its prefix cache")
-        self._llm.llm_engine.reset_encoder_cache()
+        self._engine.reset_encoder_cache()
         return Pulled.together(pulled)
 
     def disconnect(self) -> None:
         if self._lora:
             self._lora.connection.close()
         self._on_ranks("disconnect")
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Iterator[Finished]:
-        """Each sample is a request with its own seed. The prefix cache reads their prompt once."""
-        if self._restricted != (restriction := (sampling.vocabulary, list(sampling.banned))):
-            self._on_ranks("restrict", *restriction)
-            self._restricted = restriction
-        engine, adapter = self._llm.llm_engine, self._lora.request if self._lora else None
-        for at, request in enumerate(requests):
-            (prompt,) = self._llm.renderer.render_cmpl([self._prompt(request)])
-            for place, seed in enumerate(request.seeds):
-                engine.add_request(f"{at}/{place}", prompt, self._parameters(sampling, seed), lora_request=adapter)
-        ends: list[dict[int, Any]] = [{} for _ in requests]
-        while engine.has_unfinished_requests():
-            for output in filter(lambda output: output.finished, engine.step()):
-                at, place = map(int, output.request_id.split("/"))
-                if tuple(output.prompt_token_ids) != requests[at].prompt:
-                    raise RunError("vLLM gave a prompt's images other tokens than transformers did")
-                ends[at][place] = _end_of(output.outputs[0], sampling)
-                if len(ends[at]) == len(requests[at].seeds):
-                    yield at, requests[at].rollouts((end for _, end in sorted(ends[at].items())), sampling, version)
 
     def sleep(self) -> None:
         """With LoRA the base weights wait on the host, as no pull would bring them back."""
@@ -122,26 +144,40 @@ class VllmEngine:
     def _on_ranks(self, method: str, *arguments: object) -> list[Any]:
         return results_of(self._llm.collective_rpc(NAME, args=(method, list(arguments))))
 
-    def _prompt(self, request: Request) -> dict[str, Any]:
-        if not request.images:
-            return {"prompt_token_ids": list(request.prompt)}
-        tokenizer = self._llm.get_tokenizer()
-        tokens = tokenizer.encode(request.text, add_special_tokens=False)
-        if request.prompt[0] == tokenizer.bos_token_id != tokens[0]:  # the processor added it, as LLaVA's does
-            tokens.insert(0, request.prompt[0])
-        return {
-            "prompt_token_ids": tokens,
-            "multi_modal_data": {"image": list(map(images.decode, request.images))},
-            "mm_processor_kwargs": self._setup.model.image_options,
-        }
+    def _restrict(self, sampling: Sampling) -> None:
+        """Which ids may be drawn is a setting of the whole engine."""
+        restriction = sampling.vocabulary, list(sampling.banned)
+        if restriction != self._restricted:
+            if self._added:
+                raise RunError("requests that vLLM serves together must have one vocabulary and the same banned ids")
+            self._on_ranks("restrict", *restriction)
+            self._restricted = restriction
 
-    def _parameters(self, sampling: Sampling, seed: int) -> Any:
+    def _state_of(self, id: int) -> Any:
+        """vLLM's record of an unfinished request. Asking it for outputs instead would cost time at every token."""
+        return self._engine.output_processor.request_states[self._added[id].name]
+
+    def _output(self, id: int, tokens: list[int], candidates: Any, reason: StopReason | None) -> Output:
+        _, sampling, begun = self._added.pop(id)
+        logprobs = [each[token].logprob for token, each in zip(tokens, candidates, strict=True)]
+        if tokens and tokens[-1] in sampling.eos_ids:
+            reason = "eos"
+        if len(begun) and sampling.stop:  # vLLM does not see a stop string that starts among the earlier tokens
+            straddling = [*begun.tolist(), *tokens[: text.tokens_a_stop_spans(sampling.stop)]]
+            if stop := text.first_stop(self._tokenizer, straddling, len(begun), sampling.stop):
+                tokens, logprobs, reason = tokens[: stop - len(begun)], logprobs[: stop - len(begun)], "stop"
+        return Output(id, as_ids(tokens), as_reals(logprobs), reason)
+
+    def _parameters(self, request: Request, begun: int) -> Any:
+        """A reply that goes on gets another seed, or it would draw with the numbers of its first tokens again."""
+        sampling = request.sampling
+        seed = xxhash.xxh3_64_intdigest(f"{request.seed} {begun}".encode()) if begun else request.seed
         return self._vllm.SamplingParams(
             temperature=sampling.temperature,
             top_p=max(sampling.top_p, 1e-9),
             top_k=sampling.top_k or 0,
             seed=seed >> 1,
-            max_tokens=sampling.max_new_tokens,
+            max_tokens=sampling.max_new_tokens - begun,
             stop=list(sampling.stop),
             stop_token_ids=list(sampling.eos_ids),
             ignore_eos=True,  # ours are the only ones
@@ -159,15 +195,21 @@ class _Lora:
         self._engine = llm.llm_engine
         self._adapters = Adapters(on_meta(setup.model.path, dtype), setup.lora, dtype)
         materialise(self._adapters, device.HOST)
-        self.connection = Connection(
-            partial(Subscriber, self._adapters, budget=setup.budget, transport=setup.transport, name=setup.name)
-        )
+        self.connection = Connection(self._adapters, name=setup.name, budget=setup.budget, transport=setup.transport)
         self.request: Any = None
+        if setup.files:
+            read_adapters(self._adapters, setup.files.adapter)
+            self._hand_over()
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        pulled = self.connection.pull(address, version, timeout)
+        self._hand_over()
+        return pulled
+
+    def _hand_over(self) -> None:
         from vllm.lora.request import LoRARequest
 
-        pulled, before = self.connection.pull(address, version, timeout), self.request
+        before = self.request
         if before:
             self._engine.remove_lora(before.lora_int_id)
         with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
@@ -175,12 +217,11 @@ class _Lora:
             number = before.lora_int_id + 1 if before else 1
             self.request = LoRARequest(f"adapter {number}", number, folder)
             self._engine.add_lora(self.request)
-        return pulled
 
 
 def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
     on, settings = device.current(), setup.generator
-    dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.from_files or setup.lora.rank
+    dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.files or setup.lora.rank
     chosen: dict[str, Any] = {"max_model_len": setup.longest, "enable_prefix_caching": True, "use_tqdm_on_load": False}
     if on != device.HOST:
         checks.check_on_accelerator(device.dtype_name(dtype), setup.lora.rank)
@@ -232,11 +273,3 @@ def _explain_refusal(error: Exception, setup: GeneratorSetup) -> ShardwiseError:
     if setup.generator.engine_args:
         return InputError(f"vLLM refused the model or its arguments (generator.engine_args): {error}")
     return InputError(f"vLLM refused the model: {error}")
-
-
-def _end_of(completion: Any, sampling: Sampling) -> tuple[list[int], list[float], StopReason]:
-    tokens = list(completion.token_ids)
-    if completion.finish_reason not in ("stop", "length") or not tokens:
-        raise RunError(f"vLLM ended a request with the reason {completion.finish_reason}")
-    logprobs = [candidates[token].logprob for token, candidates in zip(tokens, completion.logprobs, strict=True)]
-    return tokens, logprobs, "eos" if tokens[-1] in sampling.eos_ids else completion.finish_reason

@@ -21,7 +21,7 @@ _ATTEND_BOTH_WAYS = ("gemma3", "gemma4", "gemma4_unified", "git", "molmo2", "mol
 
 class Vision:
     def __init__(self, folder: str | Path, options: Mapping[str, Any]) -> None:
-        self._folder, self._options = folder, options
+        self._folder, self.options = folder, options
 
     @cached_property
     def processor(self) -> Any:
@@ -32,7 +32,7 @@ class Vision:
             processor = _without_video(whole, self._folder).from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # a damaged file can raise anything
             raise InputError(f"model.path: cannot read the image processor in {self._folder}: {error}") from None
-        if unknown := self._options.keys() - processor.image_processor.valid_kwargs.__annotations__.keys():
+        if unknown := self.options.keys() - processor.image_processor.valid_kwargs.__annotations__.keys():
             raise InputError(f"model.image_options: this model's image processor has no setting {min(unknown)}")
         return processor
 
@@ -50,22 +50,23 @@ class Vision:
             raise InputError(
                 f"a {self._config.model_type} model attends both ways within an image, which runs cannot do"
             )
-        options = {"add_special_tokens": False, **self._options}
+        options = {"add_special_tokens": False, **self.options}
         return list(self.processor(text=[text], images=[list(map(decode, images))], **options)["input_ids"][0])
 
     def inputs_for(self, model: Any, row: Row, images: Mapping[str, bytes]) -> tuple[dict[str, Tensor], list[Tensor]]:
         """The pixels of the row's images in their order, and each line's positions."""
-        keys = [key for run in row.runs if not run.shared for key in row.lines[run.line].images]
-        pictures = [[decode(images[key]) for key in keys]]
-        pixels = self.processor.image_processor(pictures, return_tensors="pt", **self._options)
+        keys = row.images
+        pixels = self._pixels(keys, images) if keys else {}
         taken = inspect.signature(type(model).forward).parameters
         inputs = {name: each for name, each in pixels.items() if name.startswith(("pixel_", "image_")) or name in taken}
-        if "image_grid_thw" not in inputs or not hasattr(model.base_model, "get_rope_index"):
+        if "image_grid_thw" not in taken or not hasattr(model.base_model, "get_rope_index"):
             return inputs, [torch.arange(len(line.tokens)) for line in row.lines]
 
-        grids, positions = dict(zip(keys, inputs["image_grid_thw"], strict=True)), []
+        grids, positions = dict(zip(keys, inputs.get("image_grid_thw", ()), strict=True)), []
+        if earlier := sorted({key for line in row.lines for key in line.images} - grids.keys()):  # read in another turn
+            grids |= dict(zip(earlier, self._pixels(earlier, images)["image_grid_thw"], strict=True))
         for line in row.lines:  # an image's tokens are placed by its rows and columns, on three axes
-            tokens = torch.tensor([line.tokens])
+            tokens = torch.tensor(line.tokens, dtype=torch.int64)[None]
             found, _ = model.base_model.get_rope_index(
                 tokens,
                 mm_token_type_ids=(tokens == model.config.image_token_id).int(),
@@ -73,6 +74,10 @@ class Vision:
             )
             positions.append(found[:, 0])
         return inputs, positions
+
+    def _pixels(self, keys: Sequence[str], images: Mapping[str, bytes]) -> Any:
+        pictures = [[decode(images[key]) for key in keys]]
+        return self.processor.image_processor(pictures, return_tensors="pt", **self.options)
 
 
 def _without_video(whole: Any, folder: str | Path) -> Any:

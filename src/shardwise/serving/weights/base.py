@@ -17,8 +17,8 @@ from shardwise.weights import device
 from shardwise.weights.adapters.describe import describe
 from shardwise.weights.adapters.shard import Shard, State
 from shardwise.weights.layout import Holding
+from shardwise.weights.sync.rounds import Round
 from shardwise.weights.sync.scratch import fill_rounds, room_for
-from shardwise.weights.sync.transfer import Round
 
 HAS_MODULE_HOOKS = hasattr(weight_utils, "finalize_model_weights")  # from vLLM 0.34 on
 

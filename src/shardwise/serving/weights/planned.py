@@ -16,7 +16,7 @@ from shardwise.serving.weights import base
 from shardwise.weights import device
 from shardwise.weights.adapters.shard import Shard
 from shardwise.weights.layout import Holding
-from shardwise.weights.sync.transfer import Round
+from shardwise.weights.sync.rounds import Round
 
 
 def enable(vllm_config: Any) -> bool:

@@ -21,8 +21,8 @@ from shardwise.weights import device
 from shardwise.weights.adapters.shard import Shard
 from shardwise.weights.adapters.tracing import UntraceableError, trace
 from shardwise.weights.layout import Holding
+from shardwise.weights.sync.rounds import Round
 from shardwise.weights.sync.scratch import fill_rounds, room_for
-from shardwise.weights.sync.transfer import Round
 
 _SAMPLED = 257
 _CACHE_FRIENDLY_BYTES = 16 << 20

@@ -11,7 +11,7 @@ from shardwise.base.sizes import format_bytes
 from shardwise.serving.weights import base, cpu
 from shardwise.weights.adapters.shard import Shard
 from shardwise.weights.layout import Holding
-from shardwise.weights.sync.transfer import Round
+from shardwise.weights.sync.rounds import Round
 
 _PART_OF_A_BLOCK = re.compile(r".*?\.\d+\.[^.]+")  # such as model.layers.3.mlp
 

@@ -1,18 +1,16 @@
 """The model's life in the built-in engine: made empty, filled by pulls, freed and woken."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from shardwise.base.memory import MemoryUse
+from shardwise.rl.generator.adapter_files import read_adapters
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
-from shardwise.rl.generator.builtin.scheduler import Decoder, sample
+from shardwise.rl.generator.builtin.scheduler import Decoder, Scheduler
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
-from shardwise.rl.generator.engine import Finished
+from shardwise.rl.generator.engine import NO_TOKENS, Output
 from shardwise.rl.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup
 from shardwise.rl.model import norms, packed
 from shardwise.rl.model.build import on_meta
@@ -20,55 +18,72 @@ from shardwise.rl.model.lora import Adapters, load_base
 from shardwise.rl.model.parking import Parking
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.requests import Request
 from shardwise.weights import device
 from shardwise.weights.adapters.huggingface import compute_buffers
 from shardwise.weights.adapters.module import materialise
 from shardwise.weights.sync.connection import Connection, Pulled
-from shardwise.weights.sync.subscriber import Subscriber
 
 _TOKENS_A_READ = 8  # on an accelerator; a CPU has nothing to wait for, and would pay for rows that have ended
 
 
 class BuiltinEngine:
-    def __init__(self, setup: GeneratorSetup) -> None:
-        self._setup, self._on = setup, device.select(setup.devices[0])
+    def __init__(self, setup: GeneratorSetup, tokenizer: Any) -> None:
+        self._setup, self._tokenizer, self._on = setup, tokenizer, device.select(setup.devices[0])
         self._dtype = device.compute_dtype(setup.model.dtype, self._on)
         self._model = on_meta(setup.model.path, self._dtype)
         self._adapters = Adapters(self._model, setup.lora, self._dtype) if setup.lora.rank else None
-        if setup.from_files:
+        if setup.files and not self._adapters:
             self._model = type(self._model).from_pretrained(setup.model.path, dtype=self._dtype).to(self._on)
         materialise(self._model.requires_grad_(False), self._on)
         compute_buffers(self._model)
         if self._adapters:
             load_base(self._model, setup.model.path, setup.budget)
+            if setup.files:
+                read_adapters(self._adapters, setup.files.adapter)
         self._vision = Vision(setup.model.path, setup.model.image_options)
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
         self._base = Parking("host", Path())
         self._synced = self._adapters or self._model
-        self._connection = Connection(
-            lambda at: Subscriber(self._synced, at, budget=setup.budget, transport=setup.transport, name=setup.name)
-        )
-        self.decoder: Decoder | None = None  # made for the first request, as its trials need the weights
+        self._connection = Connection(self._synced, name=setup.name, budget=setup.budget, transport=setup.transport)
+        self._scheduler: Scheduler | None = None  # made for the first request, as its decoder's trials need the weights
+
+    @property
+    def decoder(self) -> Decoder | None:
+        return self._scheduler.decoder if self._scheduler else None
+
+    @property
+    def capacity(self) -> int:
+        return self._scheduler.capacity if self._scheduler else self._most_rows(sized_by_memory=True)
+
+    def add(self, id: int, request: Request, begun: Ids = NO_TOKENS, turn: int | None = None) -> None:
+        self._scheduler = self._scheduler or self._make_scheduler()
+        self._scheduler.add(id, request, begun, turn)
+
+    def abort(self, id: int) -> Output:
+        assert self._scheduler
+        return self._scheduler.abort(id)
+
+    def step(self) -> list[Output]:
+        return self._scheduler.step() if self._scheduler else []
+
+    def queued(self) -> list[int]:
+        return self._scheduler.queued() if self._scheduler else []
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
+        if self.decoder:
+            self.decoder.forget()
         return self._connection.pull(address, version, timeout)
 
     def disconnect(self) -> None:
         self._connection.close()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, version: int) -> Iterator[Finished]:
-        self.decoder = self.decoder or self._choose_decoder()
-        on_accelerator = self._on != device.HOST
-        sized_by_memory = on_accelerator and isinstance(self.decoder, SlotDecoder)
-        rows = self._setup.generator.batch or (BUILTIN_BATCH_ON_AN_ACCELERATOR if sized_by_memory else BUILTIN_BATCH)
-        tokens_a_read = _TOKENS_A_READ if on_accelerator else 1
-        return sample(self.decoder, requests, sampling, version, rows, self._decode, tokens_a_read)
-
     def sleep(self) -> None:
         """What a pull brings is dropped. LoRA's base, which none does, waits on the host."""
         self._connection.suspend()
         if self.decoder:
+            self.decoder.forget()
             self.decoder.release()
         for parameter in self._synced.parameters():
             if nbytes := (storage := parameter.untyped_storage()).nbytes():
@@ -85,7 +100,7 @@ class BuiltinEngine:
         self._freed = []
 
     def wake_cache(self) -> None:
-        """`generate` makes the slots, as it knows how many it needs."""
+        """The slots are made for the requests, when they come."""
 
     def memory_holders(self) -> list[MemoryUse]:
         nbytes = sum(parameter.nbytes for parameter in self._model.parameters())
@@ -93,7 +108,19 @@ class BuiltinEngine:
         if isinstance(self.decoder, SlotDecoder) and self.decoder.slots:
             remedy = "generator.batch, rollout.max_new_tokens"
             holders.append(MemoryUse("slots for keys and values", self._on.type, self.decoder.slots.nbytes, remedy))
+        if isinstance(self.decoder, SlotDecoder) and self.decoder.prefixes.nbytes:
+            what = "keys and values of earlier turns"
+            holders.append(MemoryUse(what, self._on.type, self.decoder.prefixes.nbytes, "fewer rollout.prompts"))
         return holders
+
+    def _make_scheduler(self) -> Scheduler:
+        decoder = self._choose_decoder()
+        rows = self._most_rows(sized_by_memory=isinstance(decoder, SlotDecoder))
+        return Scheduler(decoder, self._tokenizer, rows, 1 if self._on == device.HOST else _TOKENS_A_READ)
+
+    def _most_rows(self, *, sized_by_memory: bool) -> int:
+        usual = BUILTIN_BATCH_ON_AN_ACCELERATOR if sized_by_memory and self._on != device.HOST else BUILTIN_BATCH
+        return self._setup.generator.batch or usual
 
     def _choose_decoder(self) -> Decoder:
         setup, rotary = self._setup, Rotary(self._model)
@@ -101,10 +128,3 @@ class BuiltinEngine:
         if setup.model.packing and packed.switch_on(self._model, self._on, self._dtype) is None:
             return SlotDecoder(self._model, self._vision, rotary, memory=setup.memory, longest=setup.longest)
         return PaddedDecoder(self._model, rotary)
-
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(self._setup.model.path, trust_remote_code=False)

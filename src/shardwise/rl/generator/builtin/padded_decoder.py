@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwise.errors import InputError
-from shardwise.rl.generator.builtin.sampling import Start, choose, streams_for
+from shardwise.rl.generator.builtin.sampling import DrawRules, Start, streams_for
+from shardwise.rl.generator.builtin.scheduler import Room
 from shardwise.rl.model import packed
 from shardwise.rl.model.rotary import Rotary, regimes_of
-from shardwise.rl.records.rollout import Request, Sampling
 from shardwise.weights import device
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -26,12 +26,13 @@ log = logging.getLogger(__name__)
 class PaddedDecoder:
     """Rows move in step, so a batch starts only when the last has ended."""
 
-    # These three have an entry for each row of the cache, and the next two for each of `_rows`.
+    # These three have an entry for each row of the cache, and the next three for each of `_rows`.
     _tokens: Tensor  # that the next forward pass reads
     _mask: Tensor
     _regimes: NDArray[np.int64]
     _last: Tensor
     _streams: Tensor
+    _kinds: list[int]  # the numbers of their rules
 
     def __init__(self, model: Any, rotary: Rotary) -> None:
         self._model, self._on, self.rotary = model, model.device, rotary
@@ -41,29 +42,36 @@ class PaddedDecoder:
             log.warning("this model has no cache that we can use, so each token reads its whole row again")
         self._rows: list[int] = []  # for each row, where it is in the cache, which has a prompt once at first
         self._cache: Any = None
+        self._rules = DrawRules()
         self._gives_positions = "position_ids" in self._accepted
         if self._gives_positions:
             self._gives_positions = self._try_padding()
         self._longest_padded = packed.first_place_that_counts(model) if self._gives_positions else 0
 
-    def begin(self, requests: Sequence[Request], sampling: Sampling, most_rows: int) -> int:
-        self._sampling = sampling
+    def begin(self, room: Room, *, growing: bool = False) -> int:
         self.release()
-        return most_rows
+        return room.most_rows
 
-    def takes(self, joining: Sequence[Request], request: Request) -> bool:
+    def is_too_small_for(self, room: Room) -> bool:
+        return False
+
+    def takes(self, joining: list[Start], start: Start) -> bool:
         """Where padding would change the logits, it takes equal lengths."""
-        lengths = {len(each.prompt) for each in (*joining, request)}
-        fits = len(lengths) == 1 or max(lengths) + self._sampling.max_new_tokens <= self._longest_padded
-        return fits and not self._rows
+        if self._rows:
+            return False
+        lengths = {len(each.tokens) for each in (*joining, start)}
+        new_tokens = max(each.request.sampling.max_new_tokens for each in (*joining, start))
+        return len(lengths) == 1 or max(lengths) + new_tokens <= self._longest_padded
 
-    def admit(self, starts: Sequence[Start]) -> Tensor:
+    def admit(self, starts: list[Start]) -> Tensor:
         if any(start.request.images for start in starts):
             raise InputError("images need packed sequences, which this model cannot take")
-        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(each.request.prompt for each in starts))}
-        self._rows = [prompts[each.request.prompt] for each in starts]
+        tokens = [tuple(start.tokens.tolist()) for start in starts]
+        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(tokens))}
+        self._rows = [prompts[each] for each in tokens]
         logits = self._read_prompts(list(prompts)).index_select(0, self._upload(self._rows))
-        self._streams = device.upload(streams_for(starts, logits, self._sampling), self._on)
+        self._streams = device.upload(streams_for(starts, logits), self._on)
+        self._kinds = [self._rules.number(start.request.sampling) for start in starts]
         return self._choose(logits)
 
     def advance(self) -> Tensor:
@@ -76,8 +84,12 @@ class PaddedDecoder:
             self._rows = list(range(len(self._rows)))
         return self._choose(self._feed(self._last))
 
+    def remember(self, row: int, start: Start) -> None:
+        """A model's own cache cannot be cut at any token, so every turn is read whole."""
+
     def keep(self, rows: list[int]) -> list[int]:
         self._rows = [self._rows[row] for row in rows]
+        self._kinds = [self._kinds[row] for row in rows]
         kept = self._upload(rows)
         self._last, self._streams = self._last[kept], self._streams[:, kept]
         return rows
@@ -85,11 +97,14 @@ class PaddedDecoder:
     def end(self) -> None:
         self.release()
 
+    def forget(self) -> None:
+        """It remembers nothing."""
+
     def release(self) -> None:
         self._rows, self._cache = [], None
 
     def _choose(self, logits: Tensor) -> Tensor:
-        drawn = choose(logits, self._streams, self._sampling)
+        drawn = self._rules.choose(logits, self._streams, self._upload(self._kinds), set(self._kinds))
         self._last = drawn[0].long()
         return drawn
 

@@ -1,6 +1,6 @@
 """Draw a token for each row from that row's own random stream, on the device and without reading from it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import isqrt
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from torch.nn.functional import pad
 
 from shardwise.rl.algorithms.distribution import log_distribution
 from shardwise.rl.generator.builtin import noise
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.requests import Request, Sampling
 
 _FIXED_POINT = 2.0**52
 
@@ -18,22 +19,60 @@ _FIXED_POINT = 2.0**52
 class Start(NamedTuple):
     """A sample that is to get a row."""
 
-    request: Request  # its prompt ends with the tokens drawn so far, if there are any
-    seed: int
-    drawn: int = 0
+    request: Request
+    tokens: Ids  # the prompt, and those drawn so far
+    reuses: bool = False  # whether it may take keys and values that an earlier row left
+
+    @property
+    def drawn(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
 
 
-def streams_for(starts: Sequence[Start], logits: Tensor, sampling: Sampling) -> Tensor:
+class DrawRule(NamedTuple):
+    """The part of a `Sampling` that the device needs. Limits and stops are the host's matter."""
+
+    temperature: float
+    vocabulary: int
+    banned: tuple[int, ...]
+    top_p: float
+    top_k: int | None
+
+
+class DrawRules:
+    """Numbers the rules, so that rows with different ones can share a step."""
+
+    def __init__(self) -> None:
+        self._known: list[DrawRule] = []
+
+    def number(self, sampling: Sampling) -> int:
+        wanted = DrawRule(sampling.temperature, sampling.vocabulary, sampling.banned, sampling.top_p, sampling.top_k)
+        if wanted not in self._known:
+            self._known.append(wanted)
+        return self._known.index(wanted)
+
+    def choose(self, logits: Tensor, streams: Tensor, numbers: Tensor, present: Collection[int]) -> Tensor:
+        """As `choose`, each row by the rule with its number. All of `numbers` are among `present`."""
+        first, *others = sorted(present)
+        before = streams.clone() if others else streams
+        drawn = choose(logits, streams, self._known[first])
+        for number in others:
+            moved = before.clone()
+            drawn = torch.where(numbers == number, choose(logits, moved, self._known[number]), drawn)
+            streams.copy_(torch.where(numbers == number, moved, streams))
+        return drawn
+
+
+def streams_for(starts: Sequence[Start], logits: Tensor) -> Tensor:
     """The random streams of these samples, on the host."""
-    numbers_a_token = 2 * _side(min(sampling.vocabulary, logits.shape[1]))
-    return noise.streams([start.seed for start in starts], [start.drawn * numbers_a_token for start in starts])
+    used = [start.drawn * 2 * _side(min(start.request.sampling.vocabulary, logits.shape[1])) for start in starts]
+    return noise.streams([start.request.seed for start in starts], used)
 
 
-def choose(logits: Tensor, streams: Tensor, sampling: Sampling) -> Tensor:
+def choose(logits: Tensor, streams: Tensor, rule: DrawRule) -> Tensor:
     """[2, rows] in fp32, which holds any id exactly: each row's next token, and its log-probability."""
-    logprobs = log_distribution(logits, sampling.temperature, sampling.vocabulary, sampling.banned)
-    if sampling.temperature:
-        logprobs = likeliest_only(logprobs, sampling.top_k, sampling.top_p)
+    logprobs = log_distribution(logits, rule.temperature, rule.vocabulary, rule.banned)
+    if rule.temperature:
+        logprobs = likeliest_only(logprobs, rule.top_k, rule.top_p)
         tokens = draw(logprobs, streams)
     else:
         tokens = logprobs.argmax(1)

@@ -2,23 +2,29 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from shardwise.errors import RunError
 from shardwise.rl.generator.builtin.sampling import Start
-from shardwise.rl.generator.engine import Finished
+from shardwise.rl.generator.engine import NO_TOKENS, Output
+from shardwise.rl.generator.text import first_stop
 from shardwise.rl.model.rotary import Rotary
-from shardwise.rl.records.rollout import Request, Rollout, Sampling, StopReason
+from shardwise.rl.records.arrays import Ids, as_ids, as_reals
+from shardwise.rl.records.requests import Request, StopReason
 
-_TOKENS_OF_CONTEXT = 4  # how a token decodes can depend on those before it
 
-Decode = Callable[[Sequence[int]], str]
+class Room(NamedTuple):
+    """What a decoder is asked to hold."""
+
+    rows: int
+    tokens: int  # in the longest of them
+    most_rows: int  # that it will ever be asked for
+    prefixes: bool = False  # whether it will be asked to `remember`
 
 
 class Decoder(Protocol):
@@ -26,158 +32,225 @@ class Decoder(Protocol):
 
     rotary: Rotary
 
-    def begin(self, requests: Sequence[Request], sampling: Sampling, most_rows: int) -> int:
-        """Drop any rows, and make room for these requests. Returns how many rows it can hold."""
+    def begin(self, room: Room, *, growing: bool = False) -> int:
+        """Drop any rows, and make that room; with some to spare if `growing`. Returns how many rows it can hold."""
 
-    def takes(self, joining: Sequence[Request], request: Request) -> bool:
-        """Whether `request` can be admitted now, together with those."""
+    def is_too_small_for(self, room: Room) -> bool:
+        """Whether it must `begin` again to give that room, as far as memory allows."""
 
-    def admit(self, starts: Sequence[Start]) -> Tensor:
+    def takes(self, joining: list[Start], start: Start) -> bool:
+        """Whether `start` can be admitted now, together with those."""
+
+    def admit(self, starts: list[Start]) -> Tensor:
         """Give each a new last row, and its first token."""
 
     def advance(self) -> Tensor:
         """Give every row a token."""
 
+    def remember(self, row: int, start: Start) -> None:
+        """Keep what a row has read, if it can, for a later one that starts alike. It has read all but the last."""
+
     def keep(self, rows: list[int]) -> list[int]:
         """Drop the other rows. Returns these in the order that they now have."""
 
     def end(self) -> None:
-        """Let go of what the next call will not need."""
+        """There are no more rows: let go of what later ones will not need."""
+
+    def forget(self) -> None:
+        """The weights change: drop what it was asked to remember."""
 
     def release(self) -> None:
-        """Let go of all memory, and of anything that knows where the weights are."""
+        """Let go of the rows' memory, and of anything that knows where the weights are."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Sequence:
-    request: int
-    seed: int
-    response: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    id: int
+    request: Request
+    turn: int | None
+    response: list[int]  # with the tokens that it had when it was added
+    logprobs: list[float] = field(default_factory=list)  # of those since
     stop_reason: StopReason | None = None
+    aborted: bool = False
     row_ends_at: int = 0  # the length of the response at which it must leave its row
 
+    def start(self) -> Start:
+        request = self.request
+        tokens = np.concatenate([request.prompt, as_ids(self.response)]) if self.response else request.prompt
+        return Start(request, tokens, reuses=self.turn is not None)
 
-@torch.inference_mode()
-def sample(
-    decoder: Decoder,
-    requests: Sequence[Request],
-    sampling: Sampling,
-    version: int,
-    most_rows: int,
-    decode: Decode,
-    tokens_a_read: int = 1,
-) -> Iterator[Finished]:
-    """Each request as it ends. The device takes up to `tokens_a_read` steps before the host looks at their tokens."""
-    groups = [[_Sequence(at, seed) for seed in each.seeds] for at, each in enumerate(requests)]
-    if not any(groups):
-        return
-    try:
-        batch = _Batch(decoder, requests, sampling, decoder.begin(requests, sampling, most_rows), decode)
-        batch.enqueue(groups)
-        ended: list[int] = []
-        while batch.waiting or batch.active:
-            batch.launch(tokens_a_read)
-            yield from ((at, _records(requests[at], groups[at], sampling, version)) for at in ended)
-            touched = dict.fromkeys(each.request for each in batch.collect())
-            ended = [at for at in touched if all(each.stop_reason for each in groups[at])]
-    finally:
-        decoder.end()
-    yield from ((at, _records(requests[at], groups[at], sampling, version)) for at in ended)
+    def output(self) -> Output:
+        new = self.response[len(self.response) - len(self.logprobs) :]
+        return Output(self.id, as_ids(new), as_reals(self.logprobs), self.stop_reason)
 
 
-class _Batch:
-    """The host's side of a decoder's rows."""
+class Scheduler:
+    """The host's side of a decoder's rows, with the methods of an `Engine` that concern replies."""
 
-    def __init__(
-        self, decoder: Decoder, requests: Sequence[Request], sampling: Sampling, rows: int, decode: Decode
-    ) -> None:
-        self._decoder, self._requests, self._sampling, self._rows = decoder, requests, sampling, rows
-        self._decode, self._eos_ids = decode, frozenset(sampling.eos_ids)
-        self.waiting: deque[list[_Sequence]] = deque()
-        self.active: list[_Sequence] = []
+    def __init__(self, decoder: Decoder, tokenizer: Any, most_rows: int, tokens_a_read: int = 1) -> None:
+        """The device takes up to `tokens_a_read` steps before the host looks at their tokens."""
+        self.decoder, self._tokenizer = decoder, tokenizer
+        self._most_rows, self._tokens_a_read = most_rows, tokens_a_read
+        self.capacity = self._rows = most_rows  # what memory would hold, and what the decoder holds now
+        self._sequences: dict[int, _Sequence] = {}  # that have not been given back
+        self._added: list[list[_Sequence]] = []  # since the last step; these and the next two are groups with one start
+        self._under_way: deque[list[_Sequence]] = deque()  # later turns, and those that had to leave their rows
+        self._waiting: deque[list[_Sequence]] = deque()
+        self._active: list[_Sequence] = []
         self._launched: list[tuple[list[_Sequence], Tensor]] = []  # rows, and their [2, rows, steps]
+        self._ended: dict[int, _Sequence] = {}
 
-    def enqueue(self, groups: list[list[_Sequence]]) -> None:
-        """Alike lengths together. A group that is larger than the batch goes in parts."""
-        for group in sorted(filter(None, groups), key=lambda group: len(self._requests[group[0].request].prompt)):
-            self.waiting.extend(group[at : at + self._rows] for at in range(0, len(group), self._rows))
+    def add(self, id: int, request: Request, begun: Ids = NO_TOKENS, turn: int | None = None) -> None:
+        sequence = self._sequences[id] = _Sequence(id, request, turn, begun.tolist())
+        if self._added and _start_alike(self._added[-1][0], sequence):
+            self._added[-1].append(sequence)
+        else:
+            self._added.append([sequence])
 
-    def launch(self, most_steps: int) -> None:
+    @torch.inference_mode()
+    def abort(self, id: int) -> Output:
+        """Its row is freed at the next step, together with the others that are."""
+        self._read_launched()
+        sequence = self._sequences.pop(id)
+        sequence.aborted = True
+        self._ended.pop(id, None)
+        self._end_if_empty()
+        return sequence.output()
+
+    @torch.inference_mode()
+    def step(self) -> list[Output]:
+        """On an accelerator it returns with the next tokens under way, so the device works while the caller does."""
+        self._collect()
+        if self._added:
+            self._enqueue()
+        self._launch()
+        if self._tokens_a_read == 1:
+            self._collect()
+        ended, self._ended = self._ended, {}
+        for id in ended:
+            del self._sequences[id]
+        self._end_if_empty()
+        return [sequence.output() for sequence in ended.values()]
+
+    def queued(self) -> list[int]:
+        active = set(self._active)
+        return [id for id, each in self._sequences.items() if not each.logprobs and each not in active]
+
+    def _end_if_empty(self) -> None:
+        if not self._sequences:
+            self._added, self._active = [], []
+            self._under_way.clear()
+            self._waiting.clear()
+            self.decoder.end()
+
+    def _enqueue(self) -> None:
+        """Alike lengths together. Episodes that are under way come first, while their prefixes are still kept."""
+        for group in sorted(self._added, key=lambda group: len(group[0].request.prompt)):
+            (self._under_way if group[0].turn or group[0].response else self._waiting).append(group)
+        self._added = []
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """For the sequences that there are, and not for the longest that may come. Rows must leave for it to grow."""
+        sequences = [each for each in self._sequences.values() if not each.stop_reason]
+        if not sequences:
+            return
+        room = Room(
+            rows=min(len(sequences), self._most_rows),
+            tokens=max(len(each.request.prompt) + each.request.sampling.max_new_tokens for each in sequences),
+            most_rows=self._most_rows,
+            prefixes=any(each.turn is not None for each in sequences),
+        )
+        growing = bool(self._active)
+        if growing and not self.decoder.is_too_small_for(room):
+            return
+        for row, sequence in enumerate(self._active):
+            self._remember(row, sequence)
+        self._under_way.extendleft([sequence] for sequence in reversed(self._active))
+        self._active = []
+        self._rows = self.decoder.begin(room, growing=growing)
+        self.capacity = self._rows if self._rows < room.rows else max(self.capacity, self._rows)
+
+    def _launch(self) -> None:
         """Queue some steps for the rows that there are, and the prompts for which there is room."""
-        if self.active:
-            steps = min(most_steps, *(each.row_ends_at - len(each.response) for each in self.active))
-            self._launched.append((self.active, torch.stack([self._decoder.advance() for _ in range(steps)], 2)))
+        if self._active:
+            steps = min(self._tokens_a_read, *(each.row_ends_at - len(each.response) for each in self._active))
+            self._launched.append((self._active, torch.stack([self.decoder.advance() for _ in range(steps)], 2)))
         while joining := self._next_to_join():
-            starts = [Start(self._so_far(each), each.seed, len(each.response)) for each in joining]
+            starts = [sequence.start() for sequence in joining]
             for sequence, start in zip(joining, starts, strict=True):
-                steps_alike = self._decoder.rotary.longest_alike(len(start.request.prompt)) - len(start.request.prompt)
-                sequence.row_ends_at = min(self._sampling.max_new_tokens, start.drawn + 1 + steps_alike)
-            self._launched.append((joining, self._decoder.admit(starts)[:, :, None]))
-            self.active = self.active + joining
-
-    def collect(self) -> list[_Sequence]:
-        """Wait for what was launched, and free the rows that are done with. Returns the sequences that ended."""
-        for sequences, drawn in self._launched:
-            for sequence, tokens, logprobs in zip(sequences, *drawn.tolist(), strict=True):
-                self._extend(sequence, list(map(int, tokens)), logprobs)
-        self._launched = []
-        ended, staying = [], []
-        for row, sequence in enumerate(self.active):
-            if sequence.stop_reason:
-                ended.append(sequence)
-            elif len(sequence.response) == sequence.row_ends_at:  # its keys are for other rotary frequencies now
-                self.waiting.appendleft([sequence])
-            else:
-                staying.append(row)
-        if len(staying) < len(self.active):
-            self.active = [self.active[row] for row in self._decoder.keep(staying)]
-        return ended
+                steps_alike = self.decoder.rotary.longest_alike(len(start.tokens)) - len(start.tokens)
+                sequence.row_ends_at = min(start.request.sampling.max_new_tokens, start.drawn + 1 + steps_alike)
+            self._launched.append((joining, self.decoder.admit(starts)[:, :, None]))
+            self._active = self._active + joining
 
     def _next_to_join(self) -> list[_Sequence]:
+        """Whole groups, in order, while there are rows. One that is larger than the batch goes in parts."""
         joining: list[_Sequence] = []
-        requests: list[Request] = []
-        while self.waiting and len(self.active) + len(joining) + len(self.waiting[0]) <= self._rows:
-            request = self._so_far(self.waiting[0][0])
-            if not self._decoder.takes(requests, request):
-                break
-            requests.append(request)
-            joining += self.waiting.popleft()
+        starts: list[Start] = []
+        while queue := self._under_way or self._waiting:
+            group = [each for each in queue[0] if not each.aborted]
+            part, rest = group[: self._rows], group[self._rows :]
+            if part:
+                if len(self._active) + len(joining) + len(part) > self._rows:
+                    break
+                if not self.decoder.takes(starts, start := part[0].start()):
+                    break
+                starts.append(start)
+                joining += part
+            queue.popleft()
+            if rest:
+                queue.appendleft(rest)
         return joining
 
-    def _so_far(self, sequence: _Sequence) -> Request:
-        request = self._requests[sequence.request]
-        return replace(request, prompt=(*request.prompt, *sequence.response)) if sequence.response else request
+    def _collect(self) -> None:
+        """Wait for what was launched, and free the rows that are done with."""
+        self._read_launched()
+        staying = []
+        for row, sequence in enumerate(self._active):
+            if sequence.aborted:
+                continue
+            if sequence.stop_reason:
+                self._remember(row, sequence)
+            elif len(sequence.response) == sequence.row_ends_at:  # its keys are for other rotary frequencies now
+                self._under_way.appendleft([sequence])
+            else:
+                staying.append(row)
+        if len(staying) < len(self._active):
+            self._active = [self._active[row] for row in self.decoder.keep(staying)]
+
+    def _remember(self, row: int, sequence: _Sequence) -> None:
+        """Only for episodes: what comes from the cache rounds differently, and other runs must repeat bit for bit."""
+        if sequence.turn is not None:
+            self.decoder.remember(row, sequence.start())
+
+    def _read_launched(self) -> None:
+        launched, self._launched = self._launched, []
+        for sequences, drawn in launched:
+            for sequence, tokens, logprobs in zip(sequences, *drawn.tolist(), strict=True):
+                self._extend(sequence, list(map(int, tokens)), logprobs)
 
     def _extend(self, sequence: _Sequence, tokens: list[int], logprobs: list[float]) -> None:
         """What the device drew after the sequence's end is dropped."""
-        response, before = sequence.response, len(sequence.response)
+        sampling, response, before = sequence.request.sampling, sequence.response, len(sequence.response)
         response += tokens
-        may_stop = self._has_stop(response, before, len(response))
+        stop = first_stop(self._tokenizer, response, before, sampling.stop)
         for length, token in enumerate(tokens, before + 1):
-            if token in self._eos_ids:
+            if token in sampling.eos_ids:
                 sequence.stop_reason = "eos"
-            elif may_stop and self._has_stop(response, length - 1, length):
+            elif length == stop:
                 sequence.stop_reason = "stop"
-            elif length == self._sampling.max_new_tokens:
+            elif length == sampling.max_new_tokens:
                 sequence.stop_reason = "length"
             if sequence.stop_reason:
                 del response[length:]
+                self._ended[sequence.id] = sequence
                 break
         kept = logprobs[: len(response) - before]
         if not math.isfinite(sum(kept)):
             raise RunError("the model's logits are not finite")
         sequence.logprobs += kept
 
-    def _has_stop(self, response: list[int], start: int, end: int) -> bool:
-        """Whether a stop string ends in these tokens."""
-        if not (stops := self._sampling.stop):
-            return False
-        context = max(len(stop.encode()) for stop in stops) + _TOKENS_OF_CONTEXT - 1
-        tail = self._decode(response[max(0, start - context) : end])
-        return any(stop in tail for stop in stops)
 
-
-def _records(request: Request, group: list[_Sequence], sampling: Sampling, version: int) -> list[Rollout]:
-    ends = [(each.response, each.logprobs, each.stop_reason) for each in group if each.stop_reason]
-    return request.rollouts(ends, sampling, version)
+def _start_alike(one: _Sequence, other: _Sequence) -> bool:
+    return one.request.prompt is other.request.prompt and not one.response and not other.response

@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+import xxhash
 from torch import Tensor
 
 from shardwise.rl.generator.builtin import noise
-from shardwise.rl.generator.builtin.sampling import Start, choose, streams_for
+from shardwise.rl.generator.builtin.prefixes import NOTHING_KNOWN, Known, Prefixes, pack_after
+from shardwise.rl.generator.builtin.sampling import DrawRules, Start, streams_for
+from shardwise.rl.generator.builtin.scheduler import Room
 from shardwise.rl.generator.builtin.slots import MaskedAttention, Slots, has_kernel, heads_of
 from shardwise.rl.model import packed
 from shardwise.rl.model.attention import RowAttention
 from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.records.packing import Line, Row, pack
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.arrays import as_ids
+from shardwise.rl.records.packing import Line, Row
+from shardwise.rl.records.requests import Request, Sampling
 from shardwise.weights import device
 from shardwise.weights.device import graphs, kernels, shortcuts
 
@@ -27,10 +31,11 @@ _PREFILL_TOKENS = 8192
 _ACTIVATIONS_A_TOKEN = 64  # in hidden states: the most that one layer holds while it reads a prompt
 _SAMPLING_BYTES_AN_ID = 96  # for each row: sorted fp32 logits, in the allocator's pools of two streams and the graphs
 _USABLE_MEMORY = 0.9
+_PREFIXES_OF_A_DEVICE, _PREFIXES_OF_A_HOST = 1 / 4, 1 / 16  # of the usable memory, and of all RAM
 _GRAPHS = "CUDA graphs"
 
 # The state of a row is a column of one table on the device. A column of zeros is a row that only fills up a bucket.
-_TOKEN, _LENGTH, _POSITION, _IN_USE, _REGIME, _STREAM = range(6)
+_TOKEN, _LENGTH, _POSITION, _IN_USE, _REGIME, _KIND, _STREAM = range(7)
 
 log = logging.getLogger(__name__)
 
@@ -46,47 +51,60 @@ class SlotDecoder:
         self._memory, self._longest = memory, longest
         self._layers = heads_of(model, self._on)
         self._lengths: list[int] = []  # the host's copy
+        self._kinds: list[int] = []  # the numbers of their rules; likewise
+        self._rules = DrawRules()
+        self.prefixes = Prefixes()
+        self._keeps_prefixes = False  # once asked to, it leaves memory for them
         self._weights: list[int] = []  # the addresses that the graphs read
         self._short_of_memory = self._told_of_memory = False
         self.slots: Slots | None = None
         self._recorder: graphs.Recorder | None = None
-        self._recorded: dict[tuple[int, int, Sampling], graphs.Step] = {}
+        self._recorded: dict[tuple[int, int, frozenset[int]], graphs.Step] = {}
         self.uses_kernel = has_kernel(self._layers, self._on)
         self.uses_graphs = graphs.available(self._on)
         if self.uses_graphs:
             self._try_graphs()
 
-    def begin(self, requests: Sequence[Request], sampling: Sampling, most_rows: int) -> int:
-        rows = sum(len(request.seeds) for request in requests)
-        tokens = max(len(request.prompt) for request in requests) + sampling.max_new_tokens
-        slots = self._slots_for(min(self._bucket(rows), most_rows), tokens)
-        slots.forget()
-        self._sampling, self._lengths = sampling, []
+    def begin(self, room: Room, *, growing: bool = False) -> int:
+        too_long_to_be_enough = self.slots and self._short_of_memory and self.slots.tokens > self._rounded(room.tokens)
+        if self.is_too_small_for(room) or too_long_to_be_enough:
+            self._make_slots(room, growing=growing)
+        assert self.slots
+        self.slots.forget()
+        self._lengths, self._kinds = [], []
         self._state.zero_()
         weights = [tensor.data_ptr() for tensor in chain(self._model.parameters(), self._model.buffers())]
         if weights != self._weights:
             self._drop_graphs()
             self._weights = weights
-        return min(slots.rows, most_rows)
+        return min(self.slots.rows, room.most_rows)
 
-    def takes(self, joining: Sequence[Request], request: Request) -> bool:
-        return not joining or sum(map(len, {each.prompt for each in (*joining, request)})) <= _PREFILL_TOKENS
+    def is_too_small_for(self, room: Room) -> bool:
+        if not self.slots or self.slots.tokens < room.tokens or (room.prefixes and not self._keeps_prefixes):
+            return True
+        return self.slots.rows < room.rows and not self._short_of_memory
 
-    def admit(self, starts: Sequence[Start]) -> Tensor:
-        row, images = self._pack([start.request for start in starts])
+    def takes(self, joining: list[Start], start: Start) -> bool:
+        distinct = {each.tokens.tobytes(): len(each.tokens) for each in (*joining, start)}
+        return not joining or sum(distinct.values()) <= _PREFILL_TOKENS
+
+    def admit(self, starts: list[Start]) -> Tensor:
+        row, known, images = self._pack(starts)
         inputs, following = packed.inputs_for(self._model, row, self._on, self._vision, images)
         first = len(self._lengths)
         self._lengths += map(len, row.paths)
-        logits = self._read_prompts(row, inputs, first)
+        self._kinds += [self._rules.number(start.request.sampling) for start in starts]
+        logits = self._read_prompts(row, known, inputs, first)
 
         state = torch.zeros(_STREAM + noise.WORDS, len(starts), dtype=torch.int64)
         state[_LENGTH] = torch.tensor(self._lengths[first:])
         state[_POSITION] = torch.tensor(following)
         state[_IN_USE] = 1
         state[_REGIME] = torch.tensor([line.regime for line in row.lines])
-        state[_STREAM:] = streams_for(starts, logits, self._sampling)
+        state[_KIND] = torch.tensor(self._kinds[first:])
+        state[_STREAM:] = streams_for(starts, logits)
         state = device.upload(state, self._on)
-        drawn = choose(logits, state[_STREAM:], self._sampling)
+        drawn = self._rules.choose(logits, state[_STREAM:], state[_KIND], set(self._kinds[first:]))
         state[_TOKEN] = drawn[0]
         self._state[:, first : len(self._lengths)] = state
         return drawn
@@ -102,6 +120,16 @@ class SlotDecoder:
         self._lengths = [length + 1 for length in self._lengths]
         return self._drawn[:, : len(self._lengths)].clone()
 
+    def remember(self, row: int, start: Start) -> None:
+        assert self.slots
+        request, tokens = start.request, start.tokens[:-1]
+        images_end = 0
+        if request.images:
+            of_images = np.flatnonzero(np.isin(request.prompt, request.sampling.banned))
+            images_end = int(of_images[-1]) + 1 if len(of_images) else len(request.prompt)
+        read = partial(self.slots.read, row, len(tokens))
+        self.prefixes.add(self.rotary.regime(len(tokens)), _keys_of(request.images), tokens, images_end, read)
+
     def keep(self, rows: list[int]) -> list[int]:
         """The last rows move into the gaps, so the others are not copied."""
         assert self.slots
@@ -114,6 +142,7 @@ class SlotDecoder:
             self._state[:, : len(order)] = self._state.index_select(1, device.upload(torch.tensor(order), self._on))
         self._state[:, len(order) :].zero_()
         self._lengths = [self._lengths[row] for row in order]
+        self._kinds = [self._kinds[row] for row in order]
         return order
 
     def end(self) -> None:
@@ -121,11 +150,14 @@ class SlotDecoder:
         if not self.uses_graphs:
             self.release()
 
+    def forget(self) -> None:
+        self.prefixes.shrink_to(0)
+
     def release(self) -> None:
         self._drop_graphs()
         self.slots = None
 
-    def _step(self, rows: int, reach: int) -> None:
+    def _step(self, rows: int, reach: int, kinds: frozenset[int]) -> None:
         """Feed the first `rows` rows their last token, and draw the next."""
         assert self.slots
         state, layers = self._state[:, :rows], iter(self.slots.layers)
@@ -142,7 +174,7 @@ class SlotDecoder:
         self.rotary.regimes = Regimes(lasting, state[_REGIME, :, None] if len(lasting) > 1 else None)
         inputs = {"input_ids": state[_TOKEN, :, None], "position_ids": state[_POSITION, :, None]}
         logits = self._model(**inputs, **packed.attending(attend)).logits[:, 0]
-        drawn = choose(logits, state[_STREAM:], self._sampling)
+        drawn = self._rules.choose(logits, state[_STREAM:], state[_KIND], kinds)
         self._drawn[:, :rows] = drawn
         state[_TOKEN] = drawn[0]
         state[_LENGTH].add_(state[_IN_USE])
@@ -150,7 +182,8 @@ class SlotDecoder:
 
     def _replayable(self, rows: int, reach: int) -> graphs.Step:
         """The step's graph, which is recorded when it is first needed; or else the step itself."""
-        step, key = partial(self._step, rows, reach), (rows, reach, self._sampling)
+        key = rows, reach, frozenset(self._kinds)
+        step = partial(self._step, *key)
         if self.uses_graphs and key not in self._recorded:
             before = self._state.clone()
             try:
@@ -166,17 +199,18 @@ class SlotDecoder:
     def _drop_graphs(self) -> None:
         self._recorder, self._recorded = None, {}
 
-    def _pack(self, requests: Sequence[Request]) -> tuple[Row, dict[str, bytes]]:
-        distinct = {id(each): each for each in requests}
-        keys = {identity: each.image_keys for identity, each in distinct.items()}
-        images = {key: data for at, each in distinct.items() for key, data in zip(keys[at], each.images, strict=True)}
-        lines = [
-            Line(keys[id(each)], each.prompt, len(each.prompt), self.rotary.regime(len(each.prompt)))
-            for each in requests
-        ]
-        return pack(lines), images
+    def _pack(self, starts: Sequence[Start]) -> tuple[Row, list[Known], dict[str, bytes]]:
+        """The row of what must be read, the kept prefixes that it follows, and its images by their keys."""
+        keys = {files: _keys_of(files) for files in {start.request.images for start in starts}}
+        images = {key: file for files, each in keys.items() for key, file in zip(each, files, strict=True)}
+        lines, known = [], []
+        for start in starts:
+            own, regime = keys[start.request.images], self.rotary.regime(len(start.tokens))
+            lines.append(Line(own, start.tokens, len(start.tokens), regime))
+            known.append(self.prefixes.find(regime, own, start.tokens) if start.reuses else NOTHING_KNOWN)
+        return *pack_after(lines, known), images
 
-    def _read_prompts(self, row: Row, inputs: dict[str, Tensor], first: int) -> Tensor:
+    def _read_prompts(self, row: Row, known: list[Known], inputs: dict[str, Tensor], first: int) -> Tensor:
         """Fill the slots from `first` on with the row's lines. Returns the logits after each."""
         assert self.slots
         if not self.uses_kernel:
@@ -184,13 +218,21 @@ class SlotDecoder:
         attention, layers = RowAttention(row, self._on), iter(self.slots.layers)
         places = [(np.full(len(path), at), np.arange(len(path)), path) for at, path in enumerate(row.paths, first)]
         rows, tokens, sources = device.upload(torch.from_numpy(np.concatenate(places, axis=1)), self._on)
+        parts = [[stack[:, :, : each.length] for stack in each.layers] for each in known]
+        earlier = iter(
+            self.slots.by_layer([torch.cat(stacks, 2) for stacks in zip(*parts, strict=True)]) if known else ()
+        )
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            if known:
+                old_key, old_value = next(earlier)
+                key, value = torch.cat([old_key[None], key], 2), torch.cat([old_value[None], value], 2)
             for slot, new in zip(next(layers), (key, value), strict=True):
                 slot[rows, :, tokens] = new[0].transpose(0, 1)[sources]
             return attention(query, key, value, scale)
 
-        found = np.unique([path[-1] for path in row.paths], return_inverse=True)
+        known_tokens = sum(each.length for each in known)
+        found = np.unique([path[-1] - known_tokens for path in row.paths], return_inverse=True)
         ends, end_of_line = (device.upload(torch.from_numpy(each), self._on) for each in found)
         self.rotary.regimes = regimes_of(row.regimes()[None], self._on)
         with packed.logits_only_at(self._model, ends):
@@ -198,59 +240,74 @@ class SlotDecoder:
         return logits[0].index_select(0, end_of_line)
 
     def _bucket(self, count: int) -> int:
-        """Graphs are for 16, 24, 32, 48, 64, 96 and so on. Without them, nothing is rounded up."""
-        if not self.uses_graphs:
-            return count
-        power = 1 << (max(count, 16) - 1).bit_length()
-        return power * 3 // 4 if 16 < count <= power * 3 // 4 else power
+        """Graphs are for a few sizes only. Without them, nothing is rounded up."""
+        return _next_size(count) if self.uses_graphs else count
 
-    def _slots_for(self, rows: int, tokens: int) -> Slots:
-        """Those that there are if they will do, or else as many of `rows` as the free memory holds."""
-        rounded = min(self._bucket(tokens), max(tokens, self._longest))
-        if self.slots and self.slots.tokens >= tokens:
-            no_more_would_fit = self._short_of_memory and self.slots.tokens <= rounded
-            if self.slots.rows >= rows or no_more_would_fit:
-                return self.slots
+    def _rounded(self, tokens: int, *, growing: bool = False) -> int:
+        return min(_next_size(tokens) if growing else self._bucket(tokens), max(tokens, self._longest))
+
+    def _make_slots(self, room: Room, *, growing: bool) -> None:
+        """For as many of the rows as the free memory holds."""
+        rows = min(_next_size(room.rows) if growing else self._bucket(room.rows), room.most_rows)
+        tokens = self._rounded(room.tokens, growing=growing)
+        if growing and self.slots:  # or it would shrink in one direction each time that it grows in the other
+            rows, tokens = max(rows, self.slots.rows), max(tokens, self.slots.tokens)
         self.release()
-        fitting = self._rows_that_fit(rounded)
+        self._keeps_prefixes = self._keeps_prefixes or room.prefixes
+        fitting, self.prefixes.limit = self._divide_memory(tokens)
+        self.prefixes.shrink_to(self.prefixes.limit)
         self._short_of_memory = fitting < rows
         if self._short_of_memory and not self._told_of_memory:
-            log.info("the generator's memory holds %d sequences of %d tokens at once", fitting, rounded)
+            log.info("the generator's memory holds %d sequences of %d tokens at once", fitting, tokens)
             self._told_of_memory = True
-        self.slots = Slots(self._layers, min(rows, fitting), rounded, self._on)
+        self.slots = Slots(self._layers, min(rows, fitting), tokens, self._on)
         self._state = torch.zeros(_STREAM + noise.WORDS, self.slots.rows, dtype=torch.int64, device=self._on)
         self._drawn = torch.zeros(2, self.slots.rows, dtype=torch.float32, device=self._on)
-        return self.slots
 
-    def _rows_that_fit(self, tokens: int) -> int:
-        """At least 1: if even that is too many, the allocation says so."""
+    def _divide_memory(self, tokens: int) -> tuple[int, int]:
+        """How many slots fit, and the bytes for prefixes. At least 1: if that is too many, the allocation says so."""
         a_slot = tokens * sum(layer.bytes_a_token for layer in self._layers)
         if self._on == device.HOST:  # only what is used takes memory, and the batch must not depend on other programs
-            return max(1, psutil.virtual_memory().total // a_slot)
+            total = psutil.virtual_memory().total
+            return max(1, total // a_slot), int(total * _PREFIXES_OF_A_HOST)
         device.return_freed_memory()
         config = self._model.config.get_text_config()
         prefill = max(tokens, _PREFILL_TOKENS) * _ACTIVATIONS_A_TOKEN * config.hidden_size * self._model.dtype.itemsize
         a_row = a_slot + config.vocab_size * _SAMPLING_BYTES_AN_ID
-        free = device.free_bytes(self._on)
+        free = device.free_bytes(self._on) + self.prefixes.nbytes
         if self._memory is not None:
             free = min(free, self._memory - sum(weight.nbytes for weight in self._model.parameters()))
-        return max(1, int((free * _USABLE_MEMORY - prefill) // a_row))
+        usable = max(0, free * _USABLE_MEMORY - prefill)
+        for_prefixes = int(usable * _PREFIXES_OF_A_DEVICE) if self._keeps_prefixes else 0
+        return max(1, int((usable - for_prefixes) // a_row)), for_prefixes
 
     @torch.inference_mode()
     def _try_graphs(self) -> None:
         """Several steps, as a graph that has frozen some value of the host's gets only the first one right."""
         sampling = Sampling(1.0, 5, self._model.config.get_text_config().vocab_size, (), ())
-        requests = [Request((25, 26, 27, 12, 13), (0,)), Request((29, 17), (1,))]
+        prompts = [as_ids([25, 26, 27, 12, 13]), as_ids([29, 17])]
+        starts = [Start(Request(prompt, seed, sampling), prompt) for seed, prompt in enumerate(prompts)]
+        room = Room(len(starts), len(prompts[0]) + sampling.max_new_tokens, len(starts))
 
         def decode(*, replayed: bool) -> list[Tensor]:
             self.release()
             self.uses_graphs = True  # for its buckets: both ways then run the same kernels on the same shapes
-            rows = self.begin(requests, sampling, len(requests))
+            rows = self.begin(room)
             self.uses_graphs = replayed
-            self.admit([Start(request, request.seeds[0]) for request in requests[:rows]])
+            self.admit(starts[:rows])
             drawn = torch.stack([self.advance() for _ in range(sampling.max_new_tokens - 1)], 1)
             return list(drawn.nan_to_num())
 
         agrees = shortcuts.passes(_GRAPHS, partial(decode, replayed=True), partial(decode, replayed=False), 0.01)
         self.uses_graphs = self.uses_graphs and agrees
         self.release()
+
+
+def _next_size(count: int) -> int:
+    """The least of 16, 24, 32, 48, 64, 96 and so on that is enough."""
+    power = 1 << (max(count, 16) - 1).bit_length()
+    return power * 3 // 4 if 16 < count <= power * 3 // 4 else power
+
+
+def _keys_of(images: Sequence[bytes]) -> tuple[str, ...]:
+    return tuple(map(xxhash.xxh3_128_hexdigest, images))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import count, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -51,13 +52,18 @@ class Slots:
         kinds = [(each.keys, width, each.dtype) for each in layers for width in (each.key_width, each.value_width)]
         # Those of one shape are one tensor, so that a row moves in one copy.
         stacks = {
-            (heads, width, dtype): torch.empty(count, rows, heads, tokens, width, dtype=dtype, device=on)
-            for (heads, width, dtype), count in Counter(kinds).items()
+            (heads, width, dtype): torch.empty(depth, rows, heads, tokens, width, dtype=dtype, device=on)
+            for (heads, width, dtype), depth in Counter(kinds).items()
         }
         self._stacks = list(stacks.values())
-        unused = {kind: iter(stack.unbind()) for kind, stack in stacks.items()}
-        tensors = [next(unused[kind]) for kind in kinds]
-        self.layers = list(zip(tensors[::2], tensors[1::2], strict=True))
+        places = {kind: zip(repeat(at), count()) for at, kind in enumerate(stacks)}
+        self._places = [next(places[kind]) for kind in kinds]
+        self.layers = self.by_layer(self._stacks)
+
+    def by_layer(self, stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values, from tensors that are stacked as its own are."""
+        tensors = [stacks[stack][place] for stack, place in self._places]
+        return list(zip(tensors[::2], tensors[1::2], strict=True))
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +79,10 @@ class Slots:
             for stack in self._stacks:
                 stack[:, :, :, self._cleared : end].zero_()
             self._cleared = end
+
+    def read(self, row: int, tokens: int) -> list[Tensor]:
+        """A copy of a row's first tokens, as stacks of [heads, tokens, width]."""
+        return [stack[:, row, :, :tokens].clone(memory_format=torch.contiguous_format) for stack in self._stacks]
 
     def move(self, row: int, into: int, tokens: int) -> None:
         for stack in self._stacks:
@@ -118,7 +128,7 @@ def _try_attention(heads: Heads, on: torch.device, *, kernel: bool) -> list[Tens
     lengths, tokens = torch.tensor([0, 1, 64, 131, 1099], device=on), 1100
     rows, widths = len(lengths), (heads.key_width, heads.value_width)
     shapes = [(rows, heads.queries, 1, heads.key_width)]
-    shapes += [(rows, heads.keys, count, width) for count in (1, tokens) for width in widths]
+    shapes += [(rows, heads.keys, length, width) for length in (1, tokens) for width in widths]
     query, key, value, keys, values = shortcuts.random_tensors(shapes, on, heads.dtype)
     scale = 1.5 * heads.key_width**-0.5
     if kernel:
