@@ -4,6 +4,7 @@ import multiprocessing
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -105,3 +106,18 @@ def driven(config, launcher=_Forked):
         trainer.build()
         trainer.load()
         yield trainer
+
+
+def without_computing():
+    """Ranks that are forked within it answer at once, which leaves the driver's share of the work."""
+
+    def forward_backward(self, micro_batches, loss):
+        counts = [len(batch.targets) for batch in micro_batches]
+        return [Outcome(torch.zeros(count), torch.zeros(5), count, count) for count in counts]
+
+    def forward(self, micro_batches):
+        return [torch.zeros(len(batch.targets)) for batch in micro_batches]
+
+    return mock.patch.multiple(
+        TrainedBackend, forward=forward, forward_backward=forward_backward, optim_step=lambda self, lr: 1.0
+    )

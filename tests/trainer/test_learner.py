@@ -160,9 +160,10 @@ def work_of_a_step(folder, batch, algorithm):
     with (
         mock.patch.object(forward, "LOGITS_AT_ONCE", 7),
         mock.patch.object(forward, "_score", lambda *given: heads.append(len(given[-1])) or score(*given)),
+        mock.patch.object(torch.Tensor, "backward", autospec=True, side_effect=torch.Tensor.backward) as backward,
     ):
         metrics = step(learner, batch, 1000).metrics
-    return passes, max(heads), metrics["tokens/computed"], metrics["tokens/trained"]
+    return passes, backward.call_count, max(heads), metrics["tokens/computed"], metrics["tokens/trained"]
 
 
 def test_a_step_does_only_the_work_that_the_gradient_needs(tiny):
@@ -170,7 +171,9 @@ def test_a_step_does_only_the_work_that_the_gradient_needs(tiny):
     needed = [each.datum.tokens[: each.datum.weights.nonzero()[0][-1]] for each in batch if each.advantage]
     prefixes = len({tuple(tokens[:end]) for tokens in needed for end in range(1, len(tokens) + 1)})
     sampled = sum(each.trajectory.length for each in batch)
-    assert run_ranks(1, work_of_a_step, tiny(), batch, GRPO) == [([prefixes], 7, prefixes, sampled)]
+    assert run_ranks(1, work_of_a_step, tiny(), batch, GRPO) == [([prefixes], 1, 7, prefixes, sampled)]
+    flat = [Sample(each.trajectory, 0.0) for each in batch]
+    assert run_ranks(1, work_of_a_step, tiny(), flat, GRPO)[0][1] == 0
 
 
 def one_micro_batch_at_a_time(folder):

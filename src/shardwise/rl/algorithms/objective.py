@@ -83,7 +83,7 @@ class Objective:
         if settings.kl_coef:
             kl = weights @ kl_to_reference(logprobs, columns["reference_logprobs"], settings.kl)
             loss = loss + settings.kl_coef * kl
-        if not loss.requires_grad:
+        if logprobs.requires_grad and not loss.requires_grad:
             raise RunError(f"algorithm.loss: what {self.name} returns has no gradient")
         gap = zero if rollout is None else (old - rollout).abs().sum()
         return Terms(loss, kl, clipped.sum(), entropy.sum(), gap)

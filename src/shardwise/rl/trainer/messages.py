@@ -60,6 +60,7 @@ class MicroBatch(msgspec.Struct, frozen=True, eq=False):
     columns: dict[str, Reals]  # for the same tokens, `weights` among them
     images: dict[str, bytes]  # by key
     last: bool = True  # of this rank's part of the pass
+    pass_has_gradient: bool = True  # false if it is known to be 0, which saves the backward pass
     pass_has_images: bool = False  # in any datum, on any rank, also those that have no weight and are not run
 
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.distribution import MODELS_OWN
 from shardwise.rl.algorithms.objective import is_built_in, needed_columns
-from shardwise.rl.algorithms.settings import SFT, AlgorithmSettings
+from shardwise.rl.algorithms.settings import LOSSES, SFT, AlgorithmSettings
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.batching import Plan
 from shardwise.rl.trainer.entries import Entry, Reader
@@ -30,6 +31,7 @@ class Pass:
         self._loss, self._algorithm, settings = loss, setup.algorithm, setup.trainer
         entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution)
         self._columns = [] if loss is None else _columns_for(loss, setup.algorithm, entries)
+        self._has_gradient = loss is not None and _can_have_gradient(loss, setup.algorithm, entries)
         self.shares = settings.ranks // settings.tp
         most_tokens = settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
         self._plan = Plan(entries, self.shares, most_tokens, packed=reader.limits.obstacle is None)
@@ -40,7 +42,7 @@ class Pass:
         self._trained = self._computed = 0
 
     def micro_batch(self, round_: int, share: int) -> MicroBatch:
-        return self._plan.micro_batch(round_, share, self._columns)
+        return replace(self._plan.micro_batch(round_, share, self._columns), pass_has_gradient=self._has_gradient)
 
     def add(self, share: int, result: BatchResult) -> None:
         """Take what came of a share's next micro-batch."""
@@ -65,6 +67,12 @@ class Pass:
             metrics["logprob_gap"] = sums.logprob_gap / tokens
         metrics |= {"tokens/trained": self._trained, "tokens/computed": self._computed}
         return PassResult(sums.loss, metrics, sums, self.logprobs)
+
+
+def _can_have_gradient(loss: str, settings: AlgorithmSettings, entries: Sequence[Entry]) -> bool:
+    if loss not in LOSSES or settings.kl_coef or settings.entropy_coef:
+        return True
+    return any(entry.datum.read("advantages").any() for entry in entries if entry.read)
 
 
 def _columns_for(loss: str, settings: AlgorithmSettings, entries: Sequence[Entry]) -> list[str]:

@@ -79,7 +79,8 @@ class TrainedBackend(FrozenBackend):
         """Nothing here waits for the device, so the host prepares a micro-batch while the one before it runs."""
         self._has_gradient = True
         self._had_images |= any(batch.pass_has_images for batch in micro_batches)
-        outcomes = [self._accumulate(batch, loss) for batch in micro_batches]
+        with nullcontext() if micro_batches[0].pass_has_gradient else self.sharded.frozen():
+            outcomes = [self._accumulate(batch, loss) for batch in micro_batches]
         self.sharded.release()
         return outcomes
 
@@ -139,7 +140,8 @@ class TrainedBackend(FrozenBackend):
         except ShardwiseError as failure:
             logprobs.sum().backward()  # or the other ranks would wait for this one
             return Outcome(None, failure=failure)
-        terms.loss.backward()
+        if micro_batch.pass_has_gradient:
+            terms.loss.backward()
         return Outcome(logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed)
 
 

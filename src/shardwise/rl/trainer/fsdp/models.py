@@ -143,9 +143,10 @@ class TrainedModel(ShardedModel):
         `has_images` says whether any datum of the update has one, on any rank and whether it was run or not.
         """
         unreached = self._towers.take_unreached(has_images=has_images) if self._towers else []
+        if any(parameter.grad is not None for parameter in self.parameters):  # or there was no backward pass at all
+            unreached += [parameter for parameter in self.parameters if parameter.grad is None]
         for parameter in self.parameters:
             if parameter.grad is None:
-                unreached.append(parameter)
                 parameter.grad = torch.zeros_like(parameter)
         for parameter in self._per_head:
             dist.all_reduce(parameter.grad._local_tensor, group=self._mesh.get_group("tp"))
