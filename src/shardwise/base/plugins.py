@@ -24,13 +24,18 @@ def load(key: str, reference: str) -> Function:
     found = load_several(key, reference)
     if not callable(found):
         raise InputError(f"{key}: {reference} is a list, and not one function")
+    check_call(found, f"{key}: {reference}", "two arguments", None, None)
+    return found
+
+
+def check_call(function: Function, name: str, given: str, /, *arguments: object, **keywords: object) -> None:
+    """That it takes such arguments. `name` and `given` say, for the message, which function and which arguments."""
     try:
-        inspect.signature(found).bind(None, None)
+        inspect.signature(function).bind(*arguments, **keywords)
     except TypeError as error:
-        raise InputError(f"{key}: {reference} cannot be called with two arguments: {error}") from None
+        raise InputError(f"{name} cannot be called with {given}: {error}") from None
     except ValueError:  # compiled code may not tell its parameters
         pass
-    return found
 
 
 def load_several(key: str, reference: str) -> Function | Sequence[Function]:

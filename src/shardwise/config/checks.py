@@ -13,11 +13,12 @@ from shardwise.base.plugins import passed_from_python
 from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError
-from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES
+from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES, SFT
 from shardwise.rl.data.settings import DATASET_PREFIX
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.builtin import BUILT_IN
 from shardwise.serving import checks as vllm_checks
+from shardwise.weights import store
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -35,7 +36,9 @@ def check_settings(config: Config) -> None:
         "algorithm.filter_by needs a rollout.n above 1, as a group of one never varies": algorithm.filter_by
         and rollout.n == 1,
         f"{' and '.join(config.agent.named)} exclude each other; set only one": len(config.agent.named) > 1,
-        "algorithm.loss=sft samples nothing, so it takes no agent": algorithm.loss == "sft" and config.agent.named,
+        "agent.kwargs needs agent.environment or agent.rollout": config.agent.kwargs
+        and not (config.agent.environment or config.agent.rollout),
+        "algorithm.loss=sft samples nothing, so it takes no agent": algorithm.loss == SFT and config.agent.named,
         "val.every is set, but data.val is not": config.val.every and not config.data.val,
         "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
         % (trainer.tp * trainer.replicas),
@@ -45,6 +48,8 @@ def check_settings(config: Config) -> None:
         "sync.mode=direct moves host weights into shared memory, undoing trainer.offload.params": config.sync.mode
         == "direct"
         and trainer.offload.params != "none",
+        "sync.url makes no connection, so it excludes sync.mode=direct, sync.relay and sync.transport": config.sync.url
+        and (config.sync.mode == "direct" or config.sync.relay or config.sync.transport != "auto"),
         "rollout.ahead needs sync.mode=staged, as the generator pulls while the weights change": rollout.ahead
         and config.sync.mode == "direct",
         "rollout.ahead cannot be combined with launch.colocate, where the two sides take turns": rollout.ahead
@@ -57,7 +62,7 @@ def check_settings(config: Config) -> None:
     if generator.engine == "vllm":
         vllm_checks.check_settings(generator.engine_args, rollout.temperature, config.val.temperature)
     _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
-    _check_function("algorithm.loss", algorithm.loss, LOSSES)
+    _check_function("algorithm.loss", algorithm.loss, (*LOSSES, SFT))
     for key, references in config.agent.named.items():
         for reference in references:
             if ":" not in reference and not reference.startswith("<"):
@@ -119,6 +124,9 @@ def check_surroundings(config: Config) -> None:
             if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
                 raise InputError(f"{key}: {source} is a pipe or a device; a run reads its prompts from a file")
     check_model_path(config)
+    for key, url in (("checkpoint.url", config.checkpoint.url), ("sync.url", config.sync.url)):
+        if url:
+            store.check_url(url, key)
     if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
         raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
     if config.scoring.kwargs and config.reward in BUILT_IN:

@@ -1,1 +1,1 @@
-"""Episodes: an agent is an async function of a `Policy`."""
+"""Episodes: a `Policy` that records exact tokens, the agents that use it, and the processes that they run in."""

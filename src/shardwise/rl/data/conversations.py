@@ -10,7 +10,7 @@ from shardwise.rl.data.values import structured
 
 ROLES = ("system", "user", "assistant", "tool")
 IMAGE = "image"
-_IMAGE_TYPES = (IMAGE, "image_url")
+IMAGE_TYPES = (IMAGE, "image_url")
 _OTHER_MEDIA = re.compile("image|audio|video|file")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*["']role["'])(?=.*["']content["']).*\}\s*\]\s*""", re.DOTALL)
 
@@ -43,7 +43,7 @@ def parts_of(message: Message) -> list[dict[str, Any]] | None:
     """None if its content is text, missing, or a tool's data."""
     content = message["content"]
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        is_data = message["role"] == "tool" and not any(part["type"] in ("text", *_IMAGE_TYPES) for part in content)
+        is_data = message["role"] == "tool" and not any(part["type"] in ("text", *IMAGE_TYPES) for part in content)
         return None if is_data else content
     return None
 
@@ -53,7 +53,7 @@ def flattened(messages: Messages) -> Messages:
     result = []
     for message in messages:
         if (parts := parts_of(message)) is not None:
-            texts = (images.MARKER if part["type"] in _IMAGE_TYPES else _text_of(part) for part in parts)
+            texts = (images.MARKER if part["type"] in IMAGE_TYPES else _text_of(part) for part in parts)
             message = {**message, "content": "".join(texts)}
         result.append(message)
     return result
@@ -74,9 +74,9 @@ def place_images(messages: Messages, listed: list[Any], where: str) -> Placed:
     for message in messages:
         if (parts := parts_of(message)) is not None:
             for part in parts:
-                if part["type"] in _IMAGE_TYPES:
+                if part["type"] in IMAGE_TYPES:
                     placed.pictures.append(part if images.is_held_by(part) else next(unplaced))
-            content = [{"type": IMAGE} if part["type"] in _IMAGE_TYPES else part for part in parts]
+            content = [{"type": IMAGE} if part["type"] in IMAGE_TYPES else part for part in parts]
             message = {**message, "content": content}
         placed.messages.append(message)
     return placed
@@ -105,7 +105,7 @@ def _message(given: object, what: str) -> Message:
 
 def _part(given: dict[str, Any], what: str) -> dict[str, Any]:
     kind = given["type"]
-    if not isinstance(kind, str) or (kind not in _IMAGE_TYPES and _OTHER_MEDIA.search(kind)):
+    if not isinstance(kind, str) or (kind not in IMAGE_TYPES and _OTHER_MEDIA.search(kind)):
         raise InputError(f"{what} has a part of the type {kind!r}; only text and images can be trained on")
     if kind == "text" and not isinstance(given.get("text"), str):
         raise InputError(f"{what} has a text part with no text")
@@ -119,7 +119,7 @@ def _text_of(part: dict[str, Any]) -> str:
 
 def _empty_places(messages: Messages) -> int:
     parts = (part for message in messages for part in parts_of(message) or ())
-    return sum(part["type"] in _IMAGE_TYPES and not images.is_held_by(part) for part in parts)
+    return sum(part["type"] in IMAGE_TYPES and not images.is_held_by(part) for part in parts)
 
 
 def in_parts(message: Message) -> Message:

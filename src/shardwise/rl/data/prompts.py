@@ -44,23 +44,23 @@ class Renderer:
         self._tokenizer, self._settings, self._processor = tokenizer, settings, processor
         placeholder_ids = list(processor.placeholder_ids) if processor else []
         self._placeholders: list[str] = tokenizer.convert_ids_to_tokens(placeholder_ids)
-        self._raw = settings.template == "raw"
+        self.is_raw = settings.template == "raw"  # or the model has no template
         own = settings.template not in ("model", "raw")
         source = read_text(Path(settings.template), _MAX_TEMPLATE_BYTES) if own else None
         self._template = Template(tokenizer, source, settings.template)
         if settings.template == "model" and not tokenizer.chat_template:
             log.info("the model has no chat template, so prompts are used as they are")
-            self._raw = True
-        if self._raw and (settings.system is not None or settings.template_options):
+            self.is_raw = True
+        if self.is_raw and (settings.system is not None or settings.template_options):
             raise InputError("data.system and data.template_options need a chat template; set data.template")
         if reserved := _NOT_OPTIONS & settings.template_options.keys():
             raise InputError(f"data.template_options cannot set {min(reserved)}")
         if idle := _IDLE_OPTIONS & settings.template_options.keys():
             log.warning("data.template_options.%s has no effect; see data.max_prompt_tokens", min(idle))
         by_default = getattr(tokenizer, _SANITISE, False)
-        self._sanitises = not self._raw and settings.template_options.get(_SANITISE, by_default)
+        self.sanitises = not self.is_raw and settings.template_options.get(_SANITISE, by_default)
         bos = tokenizer.bos_token_id
-        wanted = self._raw or (processor is not None and processor.adds_bos)
+        wanted = self.is_raw or (processor is not None and processor.adds_bos)
         self._bos = bos if wanted and bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else None
 
     def messages(self, example: Example) -> Messages:
@@ -73,7 +73,7 @@ class Renderer:
     def text(self, example: Example) -> str:
         if example.images and not self._processor:
             raise InputError(f"{example.where} has images, but the model takes only text")
-        if not self._raw:
+        if not self.is_raw:
             return self._template.text(*self._conversation(example), example.where)
         if example.images or not isinstance(example.prompt, str):
             what = "images" if example.images else "chat messages"
@@ -81,6 +81,29 @@ class Renderer:
         if example.variables:
             self._template.warn_once(example.where, f"with no template, {min(example.variables)} is left out")
         return example.prompt
+
+    def closed_text(self, example: Example) -> str:
+        """The text of a conversation that is over, so with no prompt for a further reply."""
+        if self.is_raw:
+            return self.text(example)
+        options = {**self._options(example), "add_generation_prompt": False}
+        options.pop(_CONTINUE, None)
+        return self._template.text(self.messages(example), options, example.where)
+
+    def tokens_of(self, text: str, pictures: Sequence[bytes], where: str) -> list[int]:
+        """Of a piece of rendered text, with the images that it has places for."""
+        if not self._processor:
+            return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        try:
+            return self._processor.expand(text, pictures)
+        except Exception as error:  # processors share no kind of error
+            raise InputError(f"{where}: the model's processor refused the prompt: {error}") from None
+
+    def spells_a_control_token(self, example: Example, text: str) -> bool:
+        """Whether its `text` alone does not tell its tokens, because such a token is to be encoded as text."""
+        if not self.sanitises:
+            return False
+        return self._sanitised(example) != self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def check(self, example: Example) -> None:
         """Raise what rendering it would, at less cost: it is tokenised only if that could fail."""
@@ -102,23 +125,26 @@ class Renderer:
         prompts = []
         for example, text, tokens in zip(examples, texts, encoded, strict=True):
             pictures = tuple(images.read(stored, example.where) for stored in example.images)
-            if self._sanitises and (sanitised := self._sanitised(example)) != tokens:
+            if self.sanitises and (sanitised := self._sanitised(example)) != tokens:
                 if pictures:
                     raise InputError(
                         f"{example.where}: a prompt with images spells out one of the model's control tokens"
                     )
                 tokens = sanitised
             elif self._processor:
-                try:
-                    tokens = self._processor.expand(text, pictures)
-                except Exception as error:  # processors share no kind of error
-                    raise InputError(f"{example.where}: the model's processor refused the prompt: {error}") from None
-            if self._bos is not None and tokens[:1] != [self._bos]:
-                tokens = [self._bos, *tokens]
+                tokens = self.tokens_of(text, pictures, example.where)
+            tokens = self.with_bos(tokens)
             if not tokens:
                 raise InputError(f"{example.where}: the prompt has no tokens")
             prompts.append(Prompt(text, tokens, pictures))
         return prompts
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        """The tokens of a whole text, after a BOS if they need one."""
+        return tokens if self._bos is None or tokens[:1] == [self._bos] else [self._bos, *tokens]
+
+    def warn_once(self, where: str, text: str) -> None:
+        self._template.warn_once(where, text)
 
     def truncated(self, prompt: Prompt, limit: int) -> Prompt:
         if len(prompt.tokens) <= limit:
@@ -130,13 +156,16 @@ class Renderer:
     def _sanitised(self, example: Example) -> list[int]:
         return self._template.sanitised_tokens(*self._conversation(example), example.where)
 
-    def _conversation(self, example: Example) -> tuple[Messages, dict[str, Any]]:
-        """The messages and the other arguments for `apply_chat_template`. A row's variables override the config's."""
-        messages = self.messages(example)
+    def _options(self, example: Example) -> dict[str, Any]:
+        """The template's variables. A row's override the config's."""
         if reserved := _NOT_OPTIONS & example.variables.keys():
             raise InputError(f"{example.where}: a row cannot set the template's {min(reserved)}")
         given = {**self._settings.template_options, **example.variables}
-        options = {name: value for name, value in given.items() if name not in (*_IDLE_OPTIONS, _SANITISE)}
+        return {name: value for name, value in given.items() if name not in (*_IDLE_OPTIONS, _SANITISE)}
+
+    def _conversation(self, example: Example) -> tuple[Messages, dict[str, Any]]:
+        """The messages and the other arguments for `apply_chat_template`."""
+        messages, options = self.messages(example), self._options(example)
         if messages[-1]["role"] != "assistant":
             options.pop(_CONTINUE, None)
         elif _CONTINUE not in options:

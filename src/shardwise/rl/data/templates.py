@@ -14,6 +14,7 @@ from shardwise.rl.data import conversations
 from shardwise.rl.data.conversations import IMAGE, ROLES, Message, Messages
 
 _PYTHON_NOTATION = re.compile(r"'text': 'zq\d|\{'type': 'image'\}")  # of a part with a mark, or of an image
+_MOST_SHAPES = 4096  # that are remembered; an agent's conversations may have any number
 
 Form = Callable[[Messages], Messages]
 
@@ -48,10 +49,13 @@ class Template:
 
     def _apply(self, messages: Messages, options: Mapping[str, Any], where: str, **arguments: object) -> Any:
         key = (shape(messages), tuple((name, bool(value)) for name, value in options.items()))
-        if key not in self._forms:
-            self._forms[key] = self._choose_form(messages, options, where)
+        form = self._forms.get(key)
+        if form is None:
+            if len(self._forms) >= _MOST_SHAPES:
+                self._forms.clear()
+            form = self._forms[key] = self._choose_form(messages, options, where)
         try:
-            return self._call(self._forms[key](messages), options, **arguments)
+            return self._call(form(messages), options, **arguments)
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"{where}: the chat template ({self._name}) failed: {error}") from None
 

@@ -26,9 +26,9 @@ from shardwise.rl.rewards.settings import ScoringSettings
 from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
 from shardwise.rl.workers.remote import Pending, Remote, Spec
+from shardwise.rl.workers.retries import retry_delay
 from shardwise.rl.workers.workers import LateError, WorkerLostError, Workers
 
-_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
 _GRACE_SECONDS = 2.0  # for an async function's own timeout to come first
 _MOST_AT_ONCE = 1024
 _ROW_BYTES_AT_ONCE = 32 << 20  # a call takes no further row once it has this much
@@ -258,6 +258,5 @@ class Scorer:
             where = job.group.example.where
             self._backlog.settle(job, RewardFailedError(f"the reward {self._name} failed{tries} on {where}: {cause}"))
             return
-        delay = min(_LONGEST_DELAY_SECONDS, _FIRST_DELAY_SECONDS * 2 ** min(job.failures - 1, 10))
-        job.not_before = time.monotonic() + delay
+        job.not_before = time.monotonic() + retry_delay(job.failures)
         self._backlog.add([job])
