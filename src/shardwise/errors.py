@@ -49,6 +49,10 @@ class LimitError(ShardwiseError, RuntimeError):
 class StoreError(ShardwiseError, OSError):
     """Object storage failed or refused a request. As with a file, each caller says what that means for its work."""
 
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.strerror = cause or message  # as a file's error has it, without the name
+
 
 class MissingObjectError(StoreError, FileNotFoundError):
     """The store answered, and has no such object."""
@@ -64,9 +68,9 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
-def refuse_url(path: "str | PathLike[str]", name: str) -> None:
+def refuse_url(path: "str | PathLike[str]", name: str, allowed: str = "only a path is supported") -> None:
     """Raise if `path` is a URL, which would become a local folder such as `s3:`. `name` is its key or argument."""
     # A `Path` has already made one slash of the two.
     text, slashes = (path, "//") if isinstance(path, str) else (path.__fspath__(), "/")
     if re.match(_SCHEME + slashes, text):
-        raise InputError(f"{name}: {path} is a URL, and only a path is supported; mount the store, or copy the files")
+        raise InputError(f"{name}: {path} is a URL, and {allowed}; mount the store, or copy the files")

@@ -359,9 +359,9 @@ def test_a_model_that_no_run_would_take_is_still_exported(tmp_path, export):
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def test_urls_are_refused_by_name(tmp_path, monkeypatch, export):
+def test_urls_of_other_kinds_are_refused_by_name(tmp_path, monkeypatch, export):
     monkeypatch.chdir(tmp_path)
-    state, url = {"w": torch.ones(1)}, "s3://bucket/x"
+    state, url = {"w": torch.ones(1)}, "ftp://bucket/x"
     save("saved", state=state)
     for call in (
         lambda: save(url, state=state),

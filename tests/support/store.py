@@ -7,10 +7,12 @@ its processes fork from a server that has not.
 import contextlib
 import http.client
 import http.server
+import importlib.util
 import itertools
 import os
 import re
 import secrets
+import shutil
 import socket
 import struct
 import subprocess
@@ -19,6 +21,7 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +88,26 @@ def _is_ready(port):
         client.request("GET", "/minio/health/cluster")
         return client.getresponse().status == 200
     return False
+
+
+def prepare_driver(environment, scratch):
+    """For a run that `Runs.start` forks: gives it the store, and lets the workers that it forks use one too.
+
+    A real run's workers are fresh interpreters. These load a second copy of obstore, which starts threads of its own.
+    """
+    from shardwise.weights import store
+
+    os.environ.update(environment)
+    copy = Path(tempfile.mkdtemp(dir=scratch))
+    shutil.copytree(Path(importlib.util.find_spec("obstore").origin).parent, copy / "obstore")
+
+    def use_copy():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "obstore"]:
+            del sys.modules[name]
+        sys.path.insert(0, str(copy))
+        store._first_user = None
+
+    os.register_at_fork(after_in_child=use_copy)
 
 
 class Seen(NamedTuple):
@@ -203,6 +226,10 @@ class Bucket:
     url: str  # of an empty folder
     environment: dict  # set in this process already; other processes must be given it
     proxy: Proxy | None = None
+
+    def prepare(self, scratch):
+        """What `Runs.attempt` takes as `prepare`."""
+        return partial(prepare_driver, self.environment, scratch)
 
 
 def _use(monkeypatch, port):

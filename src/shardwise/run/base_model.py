@@ -1,6 +1,6 @@
-"""Let a run's folder, or a checkpoint, serve as `model.path`.
+"""Let a run's folder, a checkpoint, or a model in a store serve as `model.path`.
 
-It is written out once, as a model folder in fp32 inside the new run's own folder. Everything else reads that like any
+It is written out once, as a model folder inside the new run's own folder. Everything else reads that like any
 other model, and the new run needs nothing more of the earlier one.
 """
 
@@ -17,10 +17,13 @@ from shardwise.base.sizes import parse_budget
 from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, listed
-from shardwise.journal.checkpoints import CHECKPOINTS, on_disk
+from shardwise.journal.checkpoints import of_run
 from shardwise.journal.folder import ORIGIN, RunFolder
 from shardwise.run import fingerprints
 from shardwise.weights.checkpoint import manifest
+from shardwise.weights.checkpoint.assets import files_in_store
+from shardwise.weights.checkpoint.places import Place, Url, download, for_each_file, place_of, store_failures
+from shardwise.weights.store import Revision, is_url
 
 _SOURCE = ".source"  # in the model folder; hidden, so that it is not taken for one of the model's files
 
@@ -31,29 +34,28 @@ class _Source(msgspec.Struct, frozen=True):
     """What a model folder was made from."""
 
     path: str  # `model.path`, as it was then
-    checkpoint: str
+    checkpoint: str  # or the URL of a model's folder
     files: list[manifest.FileRecord]  # the checkpoint's, with their checksums
+    revisions: list[Revision | None] = []  # of the files of a model's folder
 
     def is_named_by(self, path: str) -> bool:
         """A relative path is made absolute only while something is there."""
-        if path == self.path:
-            return True
+        if path == self.path or is_url(path):
+            return path == self.path
         ending = os.path.normpath(os.path.expanduser(path)).lstrip("./")  # noqa: PTH111  (pathlib raises on an unknown user)
         return not Path(path).exists() and os.path.normpath(self.path).endswith(f"/{ending}")
 
 
-def checkpoint_at(path: Path) -> Path | None:
+def checkpoint_at(path: Place) -> Place | None:
     """The checkpoint that a path names: itself, or a run's newest. None if it is neither, or is a model's folder."""
     if (path / "config.json").exists():
         return None
     if (path / ORIGIN).exists():
-        saved = on_disk(path / CHECKPOINTS)
+        saved = of_run(path)
         if not saved:
             raise InputError(f"the run {path} has no checkpoint yet")
         return saved[max(saved)]
-    if (path / manifest.NAME).exists() and not manifest.is_foreign(path):
-        return path
-    return None
+    return path if manifest.is_checkpoint(path) else None
 
 
 def is_kept(config: Config, folder: Path) -> bool:
@@ -61,8 +63,14 @@ def is_kept(config: Config, folder: Path) -> bool:
     return folder == Path(config.run.dir, BASE_MODEL).absolute() and (folder / _SOURCE).exists()
 
 
+def made_from(folder: Path) -> str | None:
+    """The checkpoint or URL that a model folder was made from, if this module made it."""
+    source = _read_source(folder)
+    return source.checkpoint if source else None
+
+
 def locate(config: Config, began_with: dict[str, str] | None, *, weights: bool, scratch: Path | None) -> Path | None:
-    """The model folder that stands for `model.path`; None if that names no run or checkpoint.
+    """The model folder that stands for `model.path`; None if that names no run, checkpoint or URL.
 
     Args:
         began_with: for a resume, the fingerprints of the run's model.
@@ -71,15 +79,15 @@ def locate(config: Config, began_with: dict[str, str] | None, *, weights: bool, 
     """
     path, kept = config.model.path, Path(config.run.dir, BASE_MODEL).absolute()
     before = _read_source(kept)
-    if before and before.is_named_by(path) and (began_with is not None or not Path(path).exists()):
+    is_gone = not is_url(path) and not Path(path).exists()
+    if before and before.is_named_by(path) and (began_with is not None or is_gone):
         log.info("the model is %s, which was made from %s", kept, before.checkpoint)
         return kept
-    checkpoint = checkpoint_at(Path(path))
-    if checkpoint is None:
+    source = _find_source(path)
+    if source is None:
         return None
     if config.model.revision:
         raise InputError(f"model.revision is for a model on the hub, and {path} is a folder")
-    source = _Source(path, str(checkpoint), manifest.read(checkpoint).files)
     if before == source:
         return kept
 
@@ -97,6 +105,19 @@ def locate(config: Config, began_with: dict[str, str] | None, *, weights: bool, 
     return kept
 
 
+def _find_source(path: str) -> _Source | None:
+    place = place_of(path, "model.path") if is_url(path) else Path(path)
+    with store_failures():
+        if checkpoint := checkpoint_at(place):
+            return _Source(path, str(checkpoint), manifest.read(checkpoint).files)
+        if not isinstance(place, Url):
+            return None
+        if not (place / "config.json").is_file():
+            raise InputError(f"model.path: there is no model, run or checkpoint at {place}")
+        files = [place / name for name in sorted(files_in_store(place, weights=True))]
+        return _Source(path, str(place), [], for_each_file(lambda file: file.store.revision(file.key), files))
+
+
 def _write(config: Config, source: _Source, out: Path, began_with: dict[str, str] | None, *, weights: bool) -> None:
     """Make the model folder, all or nothing. An earlier one is replaced only once the new one is whole."""
     from shardwise.run.export import export_as_model
@@ -105,7 +126,12 @@ def _write(config: Config, source: _Source, out: Path, began_with: dict[str, str
     if weights:
         log.info("starting from %s, which is written out as the model %s", source.checkpoint, out)
     with new_folder(out) as folder:
-        trained = export_as_model(Path(source.checkpoint), folder, parse_budget(config.sync.budget), weights=weights)
+        place, trained = place_of(source.checkpoint, "model.path"), None
+        if isinstance(place, Url) and source.revisions:
+            with store_failures():
+                download(place, files_in_store(place, weights=weights), folder)
+        else:
+            trained = export_as_model(place, folder, parse_budget(config.sync.budget), weights=weights)
         if began_with is not None:
             _refuse_another_model(config, source, began_with, folder)
         (folder / _SOURCE).write_bytes(msgspec.json.encode(source))

@@ -1,6 +1,9 @@
 """Export a checkpoint as the folder that its model came in, with what the run changed."""
 
 import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,17 +11,20 @@ from typing import Any
 import msgspec
 import torch
 
+from shardwise.config.paths import BASE_MODEL
 from shardwise.errors import InputError, listed
 from shardwise.journal.checkpoints import CHECKPOINTS, PROVENANCE
-from shardwise.journal.folder import KEPT_ORIGINAL, MODEL
+from shardwise.journal.folder import KEPT_ORIGINAL, MODEL, ORIGIN
 from shardwise.rl.model import files, rewriting
 from shardwise.rl.model.build import on_meta
-from shardwise.run import fingerprints, origin
+from shardwise.run import origin
 from shardwise.run.origin import Provenance
 from shardwise.weights.checkpoint import hub, original, safetensors
-from shardwise.weights.checkpoint.assets import copy_assets
+from shardwise.weights.checkpoint.assets import copy_assets, files_in_store
 from shardwise.weights.checkpoint.export import DEFAULT_FILE_BYTES, ExportedWeights, Saved, new_folder, weights_of
 from shardwise.weights.checkpoint.original import Original
+from shardwise.weights.checkpoint.places import Place, Url, download, size_of, store_failures
+from shardwise.weights.store import is_url
 
 log = logging.getLogger(__name__)
 
@@ -28,34 +34,61 @@ class ExportOptions:
     dtype: str
     budget: int
     file_bytes: int | None = None  # by default the original's own files, if the dtype is the same
-    model: str | None = None  # hub name or folder, in place of the run's
+    model: str | None = None  # hub name, folder or URL, in place of the run's
     merge: bool = False
 
 
-def export(checkpoint: Path, out: Path, options: ExportOptions) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+def export(checkpoint: Place, out: Place, options: ExportOptions) -> None:
+    with store_failures():
+        is_taken = out.exists() if isinstance(out, Url) else out.exists() and (not out.is_dir() or any(out.iterdir()))
+    if is_taken:
         raise InputError(f"{out} exists and is not an empty folder")
-    _Export(Saved(checkpoint), options).write(out)
+    with _exporting(Saved(checkpoint), options) as exporter:
+        exporter.write(out)
 
 
-def export_as_model(checkpoint: Path, folder: Path, budget: int, *, weights: bool) -> Provenance | None:
+def export_as_model(checkpoint: Place, folder: Path, budget: int, *, weights: bool) -> Provenance | None:
     """Fill a folder with the whole model in fp32, for another run. Without `weights`, with only its other files."""
     saved = Saved(checkpoint)
-    return _Export(saved, ExportOptions("float32", budget, merge=bool(saved.lora))).fill_as_model(folder, weights)
+    with _exporting(saved, ExportOptions("float32", budget, merge=bool(saved.lora))) as exporter:
+        return exporter.fill_as_model(folder, weights)
+
+
+@contextmanager
+def _exporting(saved: Saved, options: ExportOptions) -> Iterator["_Export"]:
+    with store_failures(), tempfile.TemporaryDirectory(prefix="shardwise-") as downloads:
+        yield _Export(saved, options, Path(downloads))
 
 
 class _Export:
-    def __init__(self, saved: Saved, options: ExportOptions) -> None:
+    def __init__(self, saved: Saved, options: ExportOptions, downloads: Path) -> None:
+        """`downloads` takes the files of a run or a model that lie in a store."""
         if options.merge and not saved.lora:
             raise InputError(f"--merge is for a LoRA run, and {saved.folder} holds a whole model")
-        self._saved, self._options = saved, options
+        self._saved, self._options, self._downloads = saved, options, downloads
         self._adapter = None if options.merge else saved.lora  # if that alone is exported
         run = saved.folder.parent.parent
-        self._run = run if saved.folder.parent.name == CHECKPOINTS and (run / MODEL).is_dir() else None
+        self._home = run if saved.folder.parent.name == CHECKPOINTS and (run / MODEL).is_dir() else None
+        self._run = self._download_run(self._home) if isinstance(self._home, Url) else self._home
         self._provenance = self._read_provenance()
-        self._named = files.locate(options.model, weights=not self._adapter) if options.model else None
+        self._named = self._locate(options.model, weights=not self._adapter) if options.model else None
 
-    def write(self, out: Path) -> None:
+    def _download_run(self, run: Url) -> Path:
+        """What an export reads of a run folder."""
+        sizes = {f"{MODEL}/{name}": size for name, size in (run / MODEL).objects().items()}
+        download(run, {**sizes, ORIGIN: size_of(run / ORIGIN)}, self._downloads / "run")
+        return self._downloads / "run"
+
+    def _locate(self, model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+        if not is_url(model):
+            return files.locate(model, revision, weights=weights)
+        folder, into = Url.open(model), self._downloads / "model"
+        if not (folder / "config.json").is_file():
+            raise InputError(f"{folder} has no config.json")
+        download(folder, files_in_store(folder, weights=weights), into)
+        return into
+
+    def write(self, out: Place) -> None:
         base = self._base_to_merge() if self._options.merge else None
         assets = base or self._named or (self._run / MODEL if self._run else None)
         with new_folder(out) as folder:
@@ -83,7 +116,8 @@ class _Export:
         options, followed = self._options, self._original(base)
         same_dtype = followed.form.dtype == options.dtype
         own_files = bool(followed.files) and same_dtype and options.file_bytes is None
-        with weights_of(self._saved, followed, options.dtype, options.budget, merge=options.merge) as weights:
+        dtype, budget = options.dtype, options.budget
+        with weights_of(self._saved, followed, dtype, budget, merge=options.merge, scratch=folder) as weights:
             self._write_assets(folder, assets)
             rewriting.set_dtype(folder, options.dtype, as_original=bool(followed.files) and same_dtype)
             if own_files or self._adapter:
@@ -95,10 +129,10 @@ class _Export:
             self._report_rounding(weights, base, followed)
 
     def _base_name(self) -> str:
-        """The hub name or folder of the adapters' base."""
+        """The hub name, folder or URL of the adapters' base."""
         assert self._saved.lora
         if self._provenance and self._provenance.model_is_kept:
-            return self._provenance.model_for(self._run)
+            return str(self._home / BASE_MODEL) if self._home else self._provenance.model
         return self._saved.lora.base
 
     def _read_provenance(self) -> Provenance | None:
@@ -108,20 +142,12 @@ class _Export:
         recorded = origin.read(self._run) if self._run else None
         return recorded.provenance() if recorded else None
 
-    def _changes_in(self, folder: Path) -> list[str]:
-        """The files by which a model's folder differs from the one that the run began with."""
-        assert self._provenance
-        now = fingerprints.of_model(folder)
-        if self._provenance.covers_subfolders:
-            now |= fingerprints.of_nested_files(folder)
-        return fingerprints.differences(self._provenance.fingerprints, now)
-
     def _base_to_merge(self) -> Path:
         recorded, provenance = self._base_name(), self._provenance
-        base = self._named or files.locate(recorded, provenance.commit if provenance else None)
+        base = self._named or self._locate(recorded, provenance.commit if provenance else None)
         if not provenance:
             log.warning("%s does not record its base's files, so %s is taken on trust", self._saved.folder, base)
-        elif changed := self._changes_in(base):
+        elif changed := provenance.changes_in(base):
             if self._named is None or self._named.resolve() == Path(recorded).resolve():
                 raise InputError(
                     f"the adapters cannot be merged into {base}, because these have changed since the run began: "
@@ -138,7 +164,7 @@ class _Export:
             return None
         path = self._provenance.model_for(self._run)
         own = Path(path) if Path(path).is_dir() else hub.cached(path, self._provenance.commit)
-        return next((each for each in (own, self._named) if each and not self._changes_in(each)), None)
+        return next((each for each in (own, self._named) if each and not self._provenance.changes_in(each)), None)
 
     def _original(self, base: Path | None) -> Original:
         """The files whose form the export takes."""

@@ -22,6 +22,7 @@ from shardwise.errors import InputError, MissingObjectError, StoreError, Truncat
 
 SCHEMES = ("s3://", "gs://", "az://", "file://")
 LEAST_PART_BYTES, MOST_PARTS = 5 << 20, 10_000  # S3's limits on a multipart write
+RANGE_BYTES = 32 << 20  # the most that one request reads, so that it ends within its deadline
 CHUNK_BYTES = 256 << 10  # of a streamed read: small enough to stay in a core's cache
 _CLIENTS = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT = "SHARDWISE_STORE_TIMEOUT", 60.0
@@ -59,7 +60,7 @@ def check_place(place: str | os.PathLike[str], name: str) -> None:
     if is_url(place):
         check_url(str(place), name)
     else:
-        refuse_url(place, name)
+        refuse_url(place, name, f"only paths, and text that starts with {', '.join(SCHEMES)}, are supported")
 
 
 @dataclass
@@ -122,6 +123,12 @@ class Store:
         with self._request("read", name):
             return int(self._client.head(self._key(name))["size"])
 
+    def revision(self, name: str) -> Revision | None:
+        """None if there is no such object."""
+        with suppress(MissingObjectError), self._request("read", name):
+            return _revision_in(self._client.head(self._key(name)))
+        return None
+
     def read(self, name: str) -> bytes:
         """All of a small object."""
         return self.read_with_revision(name)[0]
@@ -131,25 +138,25 @@ class Store:
             reply = self._client.get(self._key(name))
             content = bytes(reply.bytes())
         self.counts.add(read=len(content))
-        return content, {key: reply.meta[key] for key in ("e_tag", "version") if reply.meta[key]}
+        return content, _revision_in(reply.meta)
 
     def stream(self, name: str, start: int, stop: int) -> Iterator[bytes]:
-        """A range of an object, in one request, as chunks of about `CHUNK_BYTES`. Keep a range to tens of MiB."""
-        if start == stop:
-            return
-        with self._request("read", name):
-            reply = self._client.get(self._key(name), options={"range": (start, stop)})
-            if (size := reply.meta["size"]) < stop:
-                raise TruncatedObjectError(f"{self.url_of(name)} is truncated: it ends at byte {size}, before {stop}")
-            for chunk in reply.stream(min_chunk_size=CHUNK_BYTES):
-                self.counts.add(read=len(chunk))
-                start += len(chunk)
-                yield chunk
-            if start != stop:
-                raise StoreError(f"cannot read {self.url_of(name)}: the reply ended at byte {start}, not {stop}")
+        """A range of an object, as chunks of about `CHUNK_BYTES`, in one request for each `RANGE_BYTES`."""
+        for first in range(start, stop, RANGE_BYTES):
+            position, end = first, min(first + RANGE_BYTES, stop)
+            with self._request("read", name):
+                reply = self._client.get(self._key(name), options={"range": (first, end)})
+                if (size := reply.meta["size"]) < stop:
+                    raise TruncatedObjectError(f"{self.url_of(name)} is truncated: it has {size} bytes, not {stop}")
+                for chunk in reply.stream(min_chunk_size=CHUNK_BYTES):
+                    self.counts.add(read=len(chunk))
+                    position += len(chunk)
+                    yield chunk
+                if position != end:
+                    raise OSError(f"the reply ended at byte {position}, not {end}")
 
     def read_into(self, name: str, start: int, memory: Buffer) -> None:
-        """Fill `memory` with the bytes from `start` on, in one request."""
+        """Fill `memory` with the bytes from `start` on."""
         room, filled = memoryview(memory), 0
         for chunk in self.stream(name, start, start + room.nbytes):
             room[filled : filled + len(chunk)] = chunk
@@ -213,10 +220,10 @@ class Store:
 
     def _swap_file(self, name: str, content: bytes, revision: Revision) -> None:
         """obstore has no conditional write for files. It leaves a name that ends in `#0` out of its listings."""
-        with self._request("write", name, requests=0), filelock.FileLock(f"{self._file(name)}#0", self._timeout):
-            with suppress(MissingObjectError):
-                if self.read_with_revision(name)[1] == revision:
-                    self.write(name, content)
+        lock = filelock.FileLock(f"{self._file(name)}#0", self._timeout)
+        with self._request("write", name, requests=0), lock:
+            if self.revision(name) == revision:
+                self.write(name, content)
 
     def _put(self, name: str, content: Buffer, mode: str | Revision) -> bool:
         refusals = (self._obstore.exceptions.AlreadyExistsError, self._obstore.exceptions.PreconditionError)
@@ -302,10 +309,14 @@ class Store:
         except (self._obstore.exceptions.BaseError, OSError, ValueError) as error:
             url, text = self.url_of(name), str(error)
             if isinstance(error, FileNotFoundError) and action != "write" and "NoSuchBucket" not in text:
-                raise MissingObjectError(f"{url} is missing") from None
+                raise MissingObjectError(f"{url} is missing", "there is no such object") from None
             if action == "read" and re.search("InvalidRange|StartTooLarge", text):
                 raise TruncatedObjectError(f"{url} is truncated") from None
-            raise StoreError(f"cannot {action} {url}: {_cause(text)}") from None
+            raise StoreError(f"cannot {action} {url}: {_cause(text)}", _cause(text)) from None
+
+
+def _revision_in(meta: dict[str, Any]) -> Revision:
+    return {key: meta[key] for key in ("e_tag", "version") if meta[key]}
 
 
 def _timeout_from_environment() -> float:
@@ -335,7 +346,7 @@ def _cause(text: str) -> str:
         cause = ": ".join([summary.partition("\n")[0], *["".join(each) for each in reasons[-1:]]])
     if re.search(r"169\.254\.|metadata\.google", summary):
         cause = f"the environment has no credentials, and this machine's cloud gave none ({cause})"
-    elif status and status[1].startswith(("401", "403")):
+    elif status and status[1].startswith(("400", "401", "403")):  # S3 answers an expired token with 400
         cause += " (check that the credentials in the environment are right, have not expired, and allow this)"
     cause = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", cause)
     for variable, value in os.environ.items():

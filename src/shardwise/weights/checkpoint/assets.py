@@ -3,8 +3,12 @@
 import os
 import shutil
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
+
+from shardwise.weights.checkpoint.places import Url, size_of
+from shardwise.weights.checkpoint.safetensors import entry_of, weight_files
 
 COMPANIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 EXTRA_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -31,7 +35,7 @@ def survey(folder: Path) -> FolderContents:
     """Sort the folder's entries. Hidden ones belong to other tools, or hold secrets, and are passed over."""
     contents, needed = FolderContents([], []), set(companions(folder))
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__pycache__")) and path.name != ".gitattributes":
+        if _is_hidden(path.name):
             continue
         documents = [path] if path in needed else _documents_at(path)
         if documents is None:
@@ -46,6 +50,24 @@ def copy_assets(folder: Path, into: Path) -> None:
         copy = into / path.relative_to(folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
+
+
+def files_in_store(folder: Url, *, weights: bool) -> dict[str, int]:
+    """The size of each file of a model that is worth a download, by its name within the folder."""
+    sizes = {}
+    for name, size in folder.store.children(folder.key).objects.items():
+        is_document = size <= _MOST_BYTES or any(fnmatchcase(name, pattern) for pattern in COMPANIONS)
+        if is_document and not _is_hidden(name) and not name.endswith(_WEIGHT_SUFFIXES):
+            sizes[name] = size
+    templates, _, pattern = EXTRA_TEMPLATES.partition("/")
+    named = (folder / templates).glob(pattern)
+    if weights:
+        named += [each for each in (entry_of(folder), *weight_files(folder)) if each]
+    return sizes | {each.key.removeprefix(folder.key).lstrip("/"): size_of(each) for each in named}
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__pycache__")) and name != ".gitattributes"
 
 
 def _documents_at(path: Path) -> list[Path] | None:

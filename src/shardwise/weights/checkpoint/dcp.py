@@ -15,6 +15,7 @@ from shardwise.errors import InputError, listed
 from shardwise.weights import device
 from shardwise.weights.adapters import experts
 from shardwise.weights.adapters.module import plain_names
+from shardwise.weights.checkpoint.places import Place
 from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.weights.layout import Box, Holding, Piece
 
@@ -41,7 +42,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place in a checkpoint")
 
 
-def is_folder(path: Path) -> bool:
+def is_folder(path: Place) -> bool:
     return (path / _METADATA).is_file()
 
 

@@ -3,8 +3,9 @@
 import json
 import logging
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from shardwise.weights.checkpoint import (
     contents,
     form,
     manifest,
+    ranges,
     rng,
     rounding,
     safetensors,
@@ -27,8 +29,9 @@ from shardwise.weights.checkpoint import (
 )
 from shardwise.weights.checkpoint.form import FileTensor, Form, WeightFile
 from shardwise.weights.checkpoint.original import Original, copy_box
-from shardwise.weights.checkpoint.reading import FileSource, lanes_for
-from shardwise.weights.checkpoint.stored import StoredFile
+from shardwise.weights.checkpoint.places import Place, Url, upload
+from shardwise.weights.checkpoint.reading import FileSource, lanes_for, share_out
+from shardwise.weights.checkpoint.stored import Segment, StoredFile
 from shardwise.weights.checkpoint.writing import write_whole_tensors
 from shardwise.weights.layout import Box, Piece
 from shardwise.weights.layout.dtypes import DTYPES
@@ -42,7 +45,7 @@ log = logging.getLogger(__name__)
 class Saved:
     """A checkpoint, as an export sees it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder, self.manifest = folder, manifest.read(folder)
         plain = values.decode(self.manifest.values)
         self.extra: dict[str, Any] = plain[contents.EXTRA]
@@ -52,7 +55,7 @@ class Saved:
             raise InputError(f"{folder} does not hold a transformers model; read it with shardwise.load")
         self.files = verify.open_files(folder, self.manifest)
         pieces = (piece for file in self.files for piece in file.pieces)
-        self.weights = [piece for piece in pieces if not piece.name.startswith((optimizer.PREFIX, rng.PREFIX))]
+        self.weights = list(filter(_is_weight, pieces))
 
     def own_form(self) -> Original:
         """For an export with no original to follow: peft's file for adapters, and else that of `save_pretrained`."""
@@ -62,9 +65,29 @@ class Saved:
         return Original(Form([WeightFile(self.lora.WEIGHTS, {}, list(tensors.values()))]), [])
 
 
+def _is_weight(piece: Piece) -> bool:
+    return not piece.name.startswith((optimizer.PREFIX, rng.PREFIX))
+
+
+def new_folder(out: Place) -> AbstractContextManager[Path]:
+    """Gives a folder to write in, which becomes `out` once all of it is written."""
+    return _uploaded_folder(out) if isinstance(out, Url) else _renamed_folder(out)
+
+
 @contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """Gives a folder to write in, which becomes `out` once all of it is on the disk."""
+def _uploaded_folder(out: Url) -> Iterator[Path]:
+    """A store renames nothing, so the config comes last: without it, no reader takes the rest for a model."""
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
+        folder = Path(scratch, "export")
+        with _renamed_folder(folder) as aside:
+            yield aside
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        for path in sorted(paths, key=lambda path: path.name in ("config.json", adapter.AdapterFacts.CONFIG)):
+            upload(path, out / str(path.relative_to(folder)))
+
+
+@contextmanager
+def _renamed_folder(out: Path) -> Iterator[Path]:
     out = out.resolve()
     aside = out.with_name(f".{out.name}{commit.PARTIAL}")
     try:
@@ -83,20 +106,48 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def weights_of(
-    saved: Saved, original: Original, dtype: str, budget: int, *, merge: bool
+    saved: Saved, original: Original, dtype: str, budget: int, *, merge: bool, scratch: Path | None = None
 ) -> Iterator["ExportedWeights"]:
-    """The checkpoint's weights in the original's form, once its checksums hold."""
+    """The checkpoint's weights in the original's form, once its checksums hold.
+
+    An export reads tensor by tensor, so weights in a store are first downloaded, into a folder under `scratch`.
+    """
     share = budget // (3 if merge else 2)  # for reading, for writing, and for an adapter's product
-    with lanes_for(share) as lanes:
-        verify.check_segments(verify.share_of_segments(saved.folder, saved.manifest, 0, 1), lanes)
-        yield ExportedWeights(saved, original, dtype, lanes, merge=merge)
+    with lanes_for(share) as lanes, tempfile.TemporaryDirectory(prefix=".download-", dir=scratch) as downloads:
+        if isinstance(saved.folder, Url):
+            files = _download_weights(saved, Path(downloads), share)
+        else:
+            files = saved.files
+            verify.check_segments(verify.share_of_segments(files, 0, 1), lanes)
+        yield ExportedWeights(saved, files, original, dtype, lanes, merge=merge)
+
+
+def _download_weights(saved: Saved, into: Path, budget: int) -> list[StoredFile]:
+    """Checked copies of the checkpoint's files, with holes where they hold no weights."""
+    segments: dict[Segment, None] = {}
+    for file in saved.files:
+        (into / file.path.name).touch()
+        for piece, start, _ in file.stored:
+            if _is_weight(piece):
+                segments |= dict.fromkeys(file.segments_between(start, start + piece.nbytes))
+
+    def copy(wanted: ranges.Range, _: object) -> None:
+        with (into / wanted.url.name).open("r+b") as copied:
+            copied.seek(wanted.start)
+            copied.writelines(wanted.chunks())
+
+    with lanes_for(budget, source=saved.folder) as lanes:
+        share_out(lanes, ranges.ranges_of_segments(segments), copy)
+    return [StoredFile(into / file.path.name, file.stored) for file in saved.files]
 
 
 class ExportedWeights:
-    def __init__(self, saved: Saved, original: Original, dtype: str, lanes: Lanes, *, merge: bool) -> None:
+    def __init__(
+        self, saved: Saved, files: list[StoredFile], original: Original, dtype: str, lanes: Lanes, *, merge: bool
+    ) -> None:
         self._form, self._dtype, self._lanes = original.form, dtype, lanes
         self._original_dtype = original.form.dtype
-        self._trained, self._original = FileSource(saved.files, lanes), FileSource(original.files, lanes)
+        self._trained, self._original = FileSource(files, lanes), FileSource(original.files, lanes)
         self._merger = None
         if merge:
             assert saved.lora

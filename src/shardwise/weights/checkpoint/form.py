@@ -3,6 +3,7 @@
 An export takes the form of the files that the run began with. It is the plan of the load, run backwards.
 """
 
+import os
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ def of_folder(folder: Path, model: Any) -> Form:
     fp32_beside = _fp32_beside(model, target)
     files = [
         WeightFile(
-            str(original.path.relative_to(folder)),
+            os.path.relpath(str(original.path), folder),
             safetensors.read_header(original.path)[1],
             list(_tensors_of(original, in_model_terms, fp32_beside)),
         )

@@ -1,7 +1,6 @@
 """Fill a state from files, each rank reading only its own boxes."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,13 +8,14 @@ from msgspec.structs import replace
 from torch import nn
 
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
-from shardwise.errors import InputError, LayoutError, listed, refuse_url
+from shardwise.errors import InputError, LayoutError, listed
 from shardwise.weights import device as devices
 from shardwise.weights.adapters import huggingface
 from shardwise.weights.adapters.describe import Rename, counterpart, describe
 from shardwise.weights.adapters.module import derived_buffers, materialise, unwrap
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint import conversions, dcp, manifest, safetensors, ties, verify
+from shardwise.weights.checkpoint.places import Place, Url, place_of, store_failures
 from shardwise.weights.checkpoint.reading import lanes_for, read_copies
 from shardwise.weights.checkpoint.stored import StoredFile
 from shardwise.weights.layout import Copy, Holding, Piece, plan
@@ -34,36 +34,44 @@ def load(
     Args:
         state: a module or a dict. A module may be on the meta device, sharded or not.
         path: a safetensors file, a Hugging Face folder, a checkpoint of `shardwise.save`, or a
-            `torch.distributed.checkpoint` folder.
+            `torch.distributed.checkpoint` folder. All but the last may be a URL.
         budget: a hard limit on the buffers used.
         rename: gives a tensor's name in the files, or None to leave it out.
         device: where tensors on the meta device get their memory. By default this process's accelerator.
     """
-    refuse_url(path, "path")
-    path, budget = Path(path).expanduser(), parse_budget(budget)
+    source, budget = place_of(path, "path"), parse_budget(budget)
     target = describe(state, rename)
     target.check_unquantised()
-    saved = manifest.read(path) if (path / manifest.NAME).exists() and not manifest.is_foreign(path) else None
     model = counterpart(state)
-    if saved:
-        files = verify.open_files(path, saved)
-    elif dcp.is_folder(path):
-        files = [file.with_experts_apart() for file in dcp.open_folder(path, target.pieces)]
-    else:
-        files = in_logical_terms(safetensors.open_weights(path), model)
+    with store_failures():
+        files = _open(source, model, target.pieces)
     if isinstance(state, nn.Module) and model is unwrap(state) and ties.untie_what_differs(model, files, budget):
         target = describe(state, rename)
     copies = plan_load(files, model, target.pieces)
 
-    if saved:
-        with lanes_for(budget) as lanes:
-            verify.check_segments(verify.segments_read_by(copies, files, saved), lanes)
+    # A store's bytes are checked as they are read, so there this only keeps damage away from values that exist.
+    has_values = not all(view.is_meta for view in target.views)
+    if any(file.segments for file in files) and (has_values or not isinstance(source, Url)):
+        with lanes_for(budget, source=source) as lanes:
+            verify.check_segments(verify.segments_read_by(copies, files), lanes)
     if isinstance(state, nn.Module) and _prepare(state, torch.device(device) if device else devices.current()):
         target = describe(state, rename)
     target.check_in_memory()
     target.check_writable()
-    with lanes_for(budget, target.views) as lanes:
+    with lanes_for(budget, target.views, source) as lanes:
         read_copies(files, copies, target, lanes)
+
+
+def _open(source: Place, model: Any, wanted: Holding) -> list[StoredFile]:
+    """The files at `source`, whichever kind they are, as holders of the tensors that a state has."""
+    unfinished = isinstance(source, Url) and source.glob(manifest.DATA_FILES) and not safetensors.entry_of(source)
+    if unfinished or manifest.is_checkpoint(source):
+        return verify.open_files(source, manifest.read(source))
+    if not dcp.is_folder(source):
+        return in_logical_terms(safetensors.open_weights(source), model)
+    if isinstance(source, Url):
+        raise InputError(f"{source} is a torch.distributed.checkpoint folder, which is read only from a path; copy it")
+    return [file.with_experts_apart() for file in dcp.open_folder(source, wanted)]
 
 
 def in_logical_terms(files: list[StoredFile], model: Any) -> list[StoredFile]:

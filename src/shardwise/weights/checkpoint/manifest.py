@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from shardwise.errors import CheckpointError, DamagedCheckpointError, InputError
+from shardwise.weights.checkpoint.places import Place, Url
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "shardwise-checkpoint", 1
@@ -37,24 +38,21 @@ class _Envelope(msgspec.Struct):
     content: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def write(path: Path, manifest: Manifest) -> None:
+def encode(manifest: Manifest) -> bytes:
     content = msgspec.Raw(msgspec.json.encode(manifest))
-    envelope = _Envelope(FORMAT, FORMAT_VERSION, _checksum(content), content)
+    return msgspec.json.encode(_Envelope(FORMAT, FORMAT_VERSION, _checksum(content), content))
+
+
+def write(path: Path, manifest: Manifest) -> None:
     with path.open("wb") as file:
-        file.write(msgspec.json.encode(envelope))
+        file.write(encode(manifest))
         file.flush()
         os.fsync(file.fileno())
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: Place) -> Manifest:
     path = folder / NAME
-    try:
-        if not stat.S_ISDIR(folder.stat().st_mode):
-            raise NotADirectoryError
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"there is no checkpoint at {folder}") from None
-    except OSError as error:
-        raise unreadable(folder, error) from None
+    _require_checkpoint(folder)
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
         if envelope.format != FORMAT or envelope.checksum != _checksum(envelope.content, envelope.format_version):
@@ -68,16 +66,39 @@ def read(folder: Path) -> Manifest:
         raise DamagedCheckpointError(f"{path} is damaged: {error}") from None
 
 
-def unreadable(path: Path, error: OSError) -> CheckpointError:
+def _require_checkpoint(folder: Place) -> None:
+    """On a disk a save commits by naming the folder, and in a store by writing the manifest."""
+    try:
+        if isinstance(folder, Url):
+            if (folder / NAME).is_file():
+                return
+            if folder.glob(DATA_FILES):
+                raise InputError(f"there is no checkpoint at {folder}: it has no {NAME}, so its save did not finish")
+        elif stat.S_ISDIR(folder.stat().st_mode):
+            return
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    raise InputError(f"there is no checkpoint at {folder}")
+
+
+def unreadable(path: Place, error: OSError) -> CheckpointError:
     """A missing file is damage. Any other failure to read one may pass, and says nothing about its contents."""
     if isinstance(error, FileNotFoundError):
         return DamagedCheckpointError(f"{path} is missing")
     return CheckpointError(f"cannot read {path}: {error.strerror}")
 
 
-def is_foreign(folder: Path) -> bool:
+def is_foreign(folder: Place) -> bool:
     """Whether the folder has a file of our manifest's name that somebody else wrote."""
-    return (folder / NAME).exists() and not any(folder.glob(DATA_FILES))
+    if not (folder / NAME).exists() or any(folder.glob(DATA_FILES)):
+        return False
+    return not (folder / NAME).is_file() or FORMAT.encode() not in (folder / NAME).read_bytes()[:64]
+
+
+def is_checkpoint(folder: Place) -> bool:
+    return (folder / NAME).is_file() and not is_foreign(folder)
 
 
 def _checksum(content: msgspec.Raw, version: int = FORMAT_VERSION) -> str:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from shardwise.base.wire import Refusal
-from shardwise.errors import CheckpointError, DeadlineError, ShardwiseError, listed
+from shardwise.errors import CheckpointError, DeadlineError, ShardwiseError, StoreError, listed
 
 _LONGEST_POLL_SECONDS = 0.05
 _operations: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
@@ -45,6 +45,8 @@ class Peers:
         """Each rank's result of `work`. If it fails on any rank, it fails on all."""
         try:
             result, failure = work(), None
+        except StoreError as error:
+            result, failure = None, CheckpointError(str(error))
         except OSError as error:
             result, failure = None, CheckpointError(f"{error.filename or 'a checkpoint file'}: {error.strerror}")
         except Exception as error:

@@ -15,6 +15,8 @@ import torch
 from shardwise.errors import CheckpointError, DamagedCheckpointError
 from shardwise.weights import device, disk
 from shardwise.weights.adapters.describe import Description
+from shardwise.weights.checkpoint import ranges
+from shardwise.weights.checkpoint.places import CONNECTIONS, Place, Url
 from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.weights.layout import Box, Copy, Directory, Piece, plan
 from shardwise.weights.transport.lanes import Lanes
@@ -24,10 +26,11 @@ _Job = TypeVar("_Job")
 
 
 @contextmanager
-def lanes_for(budget: int, tensors: Iterable[torch.Tensor] = ()) -> Iterator[Lanes]:
+def lanes_for(budget: int, tensors: Iterable[torch.Tensor] = (), source: Place | None = None) -> Iterator[Lanes]:
+    """Threads and buffers for moving the tensors. There are more for a `source` in a store, as they mostly wait."""
     devices = device.accelerators(tensors)
     device.synchronize(devices)
-    lanes = Lanes(budget, devices)
+    lanes = Lanes(budget, devices, CONNECTIONS if isinstance(source, Url) else None)
     try:
         yield lanes
     finally:
@@ -88,9 +91,15 @@ def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Des
         view = target.view(copy.target, copy.box)
         read = Read(copy.source, copy.box.within(piece.box), device.dtype_named(piece.dtype), view)
         by_file[copy.holder] += _cut_to_span(read, strides, lanes.batch_bytes // piece.itemsize)
+    in_store = []
     for holder, reads in by_file.items():
-        with opened(files[holder].path) as file:
-            share_out(lanes, reads, partial(_read, files[holder].stored, file))
+        path, stored, _ = files[holder]
+        if isinstance(path, Url):
+            in_store += ranges.ranges_of_reads(files[holder], reads, lanes.batch_bytes)
+        else:
+            with opened(path) as file:
+                share_out(lanes, reads, partial(_read, stored, file))
+    share_out(lanes, in_store, ranges.fetch)
 
 
 class FileSource:

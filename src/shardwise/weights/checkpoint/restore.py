@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -11,11 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
-from shardwise.errors import LayoutError, refuse_url
+from shardwise.errors import LayoutError
 from shardwise.weights.adapters.optimizer import PREFIX, OptimizerState
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint import background, contents, manifest, rng, values, verify
 from shardwise.weights.checkpoint.peers import Peers
+from shardwise.weights.checkpoint.places import Place, Url, place_of
 from shardwise.weights.checkpoint.reading import lanes_for, read_copies
 from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.weights.layout import plan
@@ -31,28 +31,33 @@ def restore(
     budget: int | str = DEFAULT_BUDGET,
     group: dist.ProcessGroup | None = None,
     timeout: float = 1800.0,
+    check_first: bool = True,
 ) -> dict[str, Any]:
     """Fill what is passed from a checkpoint of `save`, in place, and return its `extra`. Every rank calls this.
 
     A damaged file raises `CheckpointError` on every rank, and a missing tensor `LayoutError`, before
     anything changes. The random generators are restored with the optimizer, on the same number of ranks.
+
+    From a URL, checking first takes a download of its own. Without `check_first` the bytes are checked only as they
+    fill the state, so damage is raised just the same, but may leave the state part old and part new.
     """
-    refuse_url(path, "path")
-    folder, budget = Path(path).expanduser(), parse_budget(budget)
+    folder, budget = place_of(path, "path"), parse_budget(budget)
     background.settle()
     peers = Peers(group, timeout)
-    fill = peers.agree(lambda: _check(folder, model, optimizer, scheduler, state, budget, peers))
+    check_first = check_first or not isinstance(folder, Url)
+    fill = peers.agree(lambda: _check(folder, model, optimizer, scheduler, state, budget, peers, check_first))
     return peers.agree(fill)
 
 
 def _check(
-    folder: Path,
+    folder: Place,
     model: nn.Module | None,
     optimizer: Optimizer | None,
     scheduler: contents.Stateful | None,
     state: State | None,
     budget: int,
     peers: Peers,
+    checksums: bool,
 ) -> Callable[[], dict[str, Any]]:
     """Plan and verify, changing nothing. Returns the function that does the changing."""
     saved = manifest.read(folder)
@@ -70,11 +75,12 @@ def _check(
     target = contents.describe_all(model, state, of_optimizer, generators)
     target.check_writable()
     copies = plan([file.pieces for file in files], target.pieces, peers.rank)
-    with lanes_for(budget) as lanes:
-        verify.check_segments(verify.share_of_segments(folder, saved, peers.rank, peers.size), lanes)
+    if checksums:
+        with lanes_for(budget, source=folder) as lanes:
+            verify.check_segments(verify.share_of_segments(files, peers.rank, peers.size), lanes)
 
     def fill() -> dict[str, Any]:
-        with lanes_for(budget, target.views) as lanes:
+        with lanes_for(budget, target.views, folder) as lanes:
             read_copies(files, copies, target, lanes)
         if adapter:
             adapter.adopt(state_dict)
@@ -103,4 +109,4 @@ def _with_state_for_tied_names(files: list[StoredFile], plain: dict[str, Any]) -
         names = (*stored.piece.names, *(f"{entry}/{other}" for other in other_names[parameter]))
         return stored._replace(piece=replace(stored.piece, names=names))
 
-    return [StoredFile(file.path, list(map(with_other_names, file.stored))) for file in files]
+    return [file._replace(stored=list(map(with_other_names, file.stored))) for file in files]

@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from shardwise.errors import CheckpointError, InputError, ShardwiseError, listed
+from shardwise.weights.checkpoint.places import Place, PlaceKind, for_each_file, read_range, size_of
 from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.weights.layout import Box, Piece
 
@@ -56,19 +57,23 @@ def encode_header(pieces: Sequence[Piece], keys: Sequence[str], metadata: dict[s
     return _LENGTH.pack(len(text)) + text
 
 
-def read_header(path: Path) -> tuple[list[StoredPiece], dict[str, str]]:
+def read_header(path: Place) -> tuple[list[StoredPiece], dict[str, str]]:
     """Each tensor of the file, whole, and the file's metadata."""
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            opening = file.read(_LENGTH.size)
-            (length,) = _LENGTH.unpack(opening.ljust(_LENGTH.size, b"\xff"))
-            if length > min(_MAX_HEADER_BYTES, size - _LENGTH.size):
-                hint = "it is a Git LFS pointer" if opening == b"version " else "its header's length is impossible"
-                raise InputError(f"{path} is not a whole safetensors file: {hint}")
-            header = _decode(path, file.read(length), dict[str, msgspec.Raw])
+        size = size_of(path)
+        opening = read_range(path, 0, min(size, _LENGTH.size))
+        (length,) = _LENGTH.unpack(opening.ljust(_LENGTH.size, b"\xff"))
+        if length > min(_MAX_HEADER_BYTES, size - _LENGTH.size):
+            hint = "it is a Git LFS pointer" if opening == b"version " else "its header's length is impossible"
+            raise InputError(f"{path} is not a whole safetensors file: {hint}")
+        return decode_header(path, opening + read_range(path, _LENGTH.size, _LENGTH.size + length), size)
     except OSError as error:
         raise _unreadable(path, error) from None
+
+
+def decode_header(path: Place, beginning: bytes, size: int) -> tuple[list[StoredPiece], dict[str, str]]:
+    """As `read_header`, from all the bytes before the first tensor of a file of that size."""
+    header = _decode(path, beginning[_LENGTH.size :], dict[str, msgspec.Raw])
     metadata = _decode(path, header.pop(_METADATA, b"null"), dict[str, str] | None)  # type: ignore[arg-type]
     stored = []
     for name, raw in header.items():
@@ -76,7 +81,7 @@ def read_header(path: Path) -> tuple[list[StoredPiece], dict[str, str]]:
         if entry.dtype not in DTYPE_NAMES:
             raise InputError(f"{path}: {name} has dtype {entry.dtype}, which is not supported")
         piece = Piece((name,), entry.shape, Box.whole(entry.shape), DTYPE_NAMES[entry.dtype])
-        start, stop = (_LENGTH.size + length + offset for offset in entry.data_offsets)
+        start, stop = (len(beginning) + offset for offset in entry.data_offsets)
         if stop - start != piece.nbytes:
             raise InputError(f"{path}: {name} has {stop - start} bytes, but its shape needs {piece.nbytes}")
         if stop > size:
@@ -85,7 +90,7 @@ def read_header(path: Path) -> tuple[list[StoredPiece], dict[str, str]]:
     return stored, metadata or {}
 
 
-def entry_of(folder: Path) -> Path | None:
+def entry_of(folder: PlaceKind) -> PlaceKind | None:
     """The weights file or the index that transformers starts from in a model's folder, if there is one."""
     config = folder / "config.json"
     named = _read_json(config).get("transformers_weights") if config.is_file() else None
@@ -96,7 +101,7 @@ def entry_of(folder: Path) -> Path | None:
     return _inside(folder, named, config)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: PlaceKind) -> list[PlaceKind]:
     """The files that hold a folder's weights, which need not be there yet. With no entry, all that it has."""
     entry = entry_of(folder)
     if entry is None:
@@ -112,15 +117,15 @@ def has_weights(folder: Path) -> bool:
     return bool(paths) and all(path.exists() for path in paths)
 
 
-def is_index(path: Path) -> bool:
+def is_index(path: Place) -> bool:
     return path.name.endswith(_INDEX_SUFFIX)
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Place) -> Index:
     return _decode(path, _read_without_mark(path), Index)
 
 
-def open_weights(path: Path) -> list[StoredFile]:
+def open_weights(path: PlaceKind) -> list[StoredFile]:
     """The tensors of one file, or of a folder as transformers reads it."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
@@ -132,7 +137,7 @@ def open_weights(path: Path) -> list[StoredFile]:
         raise InputError(
             f"{path} has no safetensors files of the model ({pickled[0].name} is a pickle, and is not read)"
         )
-    files = [StoredFile(each, read_header(each)[0]) for each in weight_files(path)]
+    files = for_each_file(lambda each: StoredFile(each, read_header(each)[0]), weight_files(path))
     if not files:
         raise InputError(f"{path} has no safetensors files")
     homes = {piece.name: file.path for file in files for piece in file.pieces}  # of two, transformers takes the last
@@ -144,16 +149,16 @@ def open_weights(path: Path) -> list[StoredFile]:
             home = homes[piece.name]
             if home != file.path and path / listed_homes.get(piece.name, "") != home:
                 raise InputError(f"{piece.name} is in both {file.path} and {home}; keep or name one of them")
-    return [StoredFile(each, [s for s in stored if homes[s.piece.name] == each]) for each, stored in files]
+    return [StoredFile(each, [s for s in stored if homes[s.piece.name] == each]) for each, stored, _ in files]
 
 
-def _inside(folder: Path, name: str, named_by: Path) -> Path:
+def _inside(folder: PlaceKind, name: str, named_by: Place) -> PlaceKind:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"{named_by} names {name}, which is outside its folder")
     return folder / name
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Place) -> dict[str, Any]:
     """With Python's own parser, as a config may hold `Infinity`."""
     try:
         return dict(json.loads(_read_without_mark(path)))
@@ -161,20 +166,20 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is malformed: {error}") from None
 
 
-def _read_without_mark(path: Path) -> bytes:
+def _read_without_mark(path: Place) -> bytes:
     try:
         return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise _unreadable(path, error) from None
 
 
-def _unreadable(path: Path, error: OSError) -> ShardwiseError:
+def _unreadable(path: Place, error: OSError) -> ShardwiseError:
     """A fault of the disk or the process is not bad input: the same call may succeed later."""
     is_input = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError)
     return (InputError if is_input else CheckpointError)(f"cannot read {path}: {error.strerror}")
 
 
-def _decode(path: Path, text: bytes | msgspec.Raw, expected: type[_Decoded]) -> _Decoded:
+def _decode(path: Place, text: bytes | msgspec.Raw, expected: type[_Decoded]) -> _Decoded:
     try:
         return msgspec.json.decode(text, type=expected)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,16 +13,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
-from shardwise.errors import CheckpointError, refuse_url
+from shardwise.errors import CheckpointError
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint import background as in_background
 from shardwise.weights.checkpoint import commit, contents
 from shardwise.weights.checkpoint.background import PendingSave
 from shardwise.weights.checkpoint.manifest import FileRecord, Manifest
 from shardwise.weights.checkpoint.peers import Peers
+from shardwise.weights.checkpoint.places import Place, Url, place_of
 from shardwise.weights.checkpoint.reading import lanes_for
+from shardwise.weights.checkpoint.uploading import upload_file
 from shardwise.weights.checkpoint.writing import write_file
 from shardwise.weights.layout import Holding
+
+_Committer = commit.DiskCommit | commit.StoreCommit
 
 
 class _Proposal(NamedTuple):
@@ -54,7 +57,7 @@ def save(
     """Write a checkpoint to a folder that every rank sees, and return once it is durable. Every rank calls this.
 
     Args:
-        path: the folder. A checkpoint that is there already stays whole until the new one is.
+        path: the folder, or its URL. A checkpoint that is there already stays whole until the new one is.
         model, optimizer, scheduler: any of them. With an optimizer, the random generators are saved too.
         state: further tensors by name, in any layout.
         extra: plain data, such as the step or the data position. `restore` returns rank 0's.
@@ -64,25 +67,28 @@ def save(
         group: the ranks that take part. By default all.
         timeout: how long to wait for another rank.
     """
-    refuse_url(path, "path")
-    folder, budget = Path(path).expanduser().resolve(), parse_budget(budget)
+    folder, budget = place_of(path, "path"), parse_budget(budget)
+    if isinstance(folder, Path):
+        folder = folder.resolve()
     in_background.settle()
     peers = Peers(group, timeout)
     collected: list[contents.Contents] = []
+    committer: _Committer | None = None
 
     def propose() -> _Proposal:
+        nonlocal committer
         collected.append(ours := contents.collect(model, optimizer, scheduler, state, extra, peers.rank))
-        aside = str(commit.make_aside(folder)) if peers.rank == 0 else ""
-        return _Proposal(
-            list(map(contents.claim, ours.tensors.pieces)), ours.master_digests, aside, secrets.token_hex(4)
-        )
+        committer = commit.begin(folder) if peers.rank == 0 else None
+        claims = list(map(contents.claim, ours.tensors.pieces))
+        return _Proposal(claims, ours.master_digests, str(committer.aside) if committer else "", secrets.token_hex(4))
 
     proposals = peers.together(propose, _Proposal)
     contents.check_masters([proposal.master_digests for proposal in proposals])
     tensors, values, _ = collected[0]
     ours = contents.written_by(peers.rank, [proposal.claims for proposal in proposals])
-    file = Path(proposals[0].aside) / f"rank-{peers.rank:05}-{proposals[0].token}.safetensors"
-    write = partial(_write, peers, folder, file, values, budget, [tensors.pieces[position] for position in ours])
+    aside = folder if isinstance(folder, Url) else Path(proposals[0].aside)
+    file = aside / f"rank-{peers.rank:05}-{proposals[0].token}.safetensors"
+    write = partial(_write, peers, committer, file, values, budget, [tensors.pieces[position] for position in ours])
     views = [tensors.views[position] for position in ours]
     if background:
         return in_background.start(write, views, peers, timeout)
@@ -93,8 +99,8 @@ def save(
 
 def _write(
     peers: Peers,
-    folder: Path,
-    file: Path,
+    committer: _Committer | None,
+    file: Place,
     values: dict[str, Any],
     budget: int,
     pieces: Holding,
@@ -103,21 +109,20 @@ def _write(
     def write_ours() -> _Written:
         try:
             with lanes_for(budget, views) as lanes:
+                if isinstance(file, Url):
+                    return _Written(upload_file(file, pieces, views, lanes), values)
                 return _Written(write_file(file, pieces, views, lanes), values)
         except OSError as error:
             raise CheckpointError(f"rank {peers.rank} cannot write {file}: {error.strerror}") from None
 
     def publish() -> None:
-        if peers.rank == 0:
+        if committer:
             merged = {key: value for each in reversed(written) for key, value in each.values.items()}
-            try:
-                commit.commit(file.parent, folder, Manifest(peers.size, [each.file for each in written], merged))
-            except OSError as error:
-                raise CheckpointError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+            committer.finish(Manifest(peers.size, [each.file for each in written], merged))
 
     try:
         written = peers.together(write_ours, _Written)
         peers.agree(publish)
     finally:
-        if peers.rank == 0:
-            shutil.rmtree(file.parent, ignore_errors=True)  # after a full disk, this gives the space back
+        if committer:
+            committer.close()

@@ -1,10 +1,14 @@
 """A file as a holder of pieces."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from math import prod
-from pathlib import Path
+from operator import attrgetter
 from typing import NamedTuple
 
+from shardwise.errors import DamagedCheckpointError
 from shardwise.weights.adapters import experts
+from shardwise.weights.checkpoint.places import Place
 from shardwise.weights.layout import Piece
 
 
@@ -19,9 +23,29 @@ class StoredPiece(NamedTuple):
         return StoredPiece(piece, start, tuple(prod(size[dim + 1 :]) for dim in range(len(size))))
 
 
+class Segment(NamedTuple):
+    """A run of a checkpoint's file that has a checksum."""
+
+    path: Place
+    start: int
+    length: int
+    digest: str
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+    def check(self, digest: str) -> None:
+        if digest != self.digest:
+            raise DamagedCheckpointError(
+                f"{self.path} is damaged: bytes {self.start} to {self.stop} fail their checksum"
+            )
+
+
 class StoredFile(NamedTuple):
-    path: Path
+    path: Place
     stored: list[StoredPiece]
+    segments: Sequence[Segment] = ()  # end to end, if the file is a checkpoint's
 
     def with_experts_apart(self) -> "StoredFile":
         """As they are in every state."""
@@ -33,7 +57,12 @@ class StoredFile(NamedTuple):
             for part in experts.unstack(piece):
                 skipped = part.place.start(strides) * piece.itemsize
                 logical.append(StoredPiece(part.piece, start + skipped, strides[1:]))
-        return StoredFile(self.path, logical)
+        return self._replace(stored=logical)
+
+    def segments_between(self, start: int, stop: int) -> Sequence[Segment]:
+        """Those that hold any of these bytes."""
+        first, last = (bisect_right(self.segments, each, key=attrgetter("stop")) for each in (start, stop - 1))
+        return self.segments[first : last + 1]
 
     @property
     def pieces(self) -> list[Piece]:

@@ -34,15 +34,19 @@ class _Segment:
     digest: str = ""
 
 
-def write_file(path: Path, pieces: Sequence[Piece], views: Sequence[torch.Tensor], lanes: Lanes) -> FileRecord:
-    """Hashes each part while it is still in cache, and returns once the file is on the disk."""
+def lay_out(pieces: Sequence[Piece], views: Sequence[torch.Tensor]) -> tuple[bytes, list[torch.Tensor]]:
+    """The header of a rank's file, and the views in the order in which they follow it."""
     order = sorted(range(len(pieces)), key=lambda at: -pieces[at].itemsize)  # so that every tensor is aligned
-    pieces, views = [pieces[at] for at in order], [views[at] for at in order]
+    pieces = [pieces[at] for at in order]
     uses = Counter(piece.name for piece in pieces)
     keys = [piece.name if uses[piece.name] == 1 else f"{piece.name}{piece.box}" for piece in pieces]
     boxes = msgspec.json.encode(dict(zip(keys, pieces, strict=True))).decode()
-    header = safetensors.encode_header(pieces, keys, {PIECES_KEY: boxes})
+    return safetensors.encode_header(pieces, keys, {PIECES_KEY: boxes}), [views[at] for at in order]
 
+
+def write_file(path: Path, pieces: Sequence[Piece], views: Sequence[torch.Tensor], lanes: Lanes) -> FileRecord:
+    """Hashes each part while it is still in cache, and returns once the file is on the disk."""
+    header, views = lay_out(pieces, views)
     segments = [_Segment(len(header))]
     for view in views:
         for box in Box.whole(view.shape).split(lanes.batch_bytes // view.itemsize) if view.numel() else ():

@@ -59,11 +59,11 @@ class Buffers:
 class Lanes:
     """While one lane unpacks a batch, the others receive theirs."""
 
-    def __init__(self, budget: int, devices: Collection[torch.device]) -> None:
+    def __init__(self, budget: int, devices: Collection[torch.device], most: int | None = None) -> None:
         self.budget, self.devices = budget, devices
         # With accelerators a lane has a second buffer on the host, and one on each of them.
         batches = _BATCHES_PER_LANE + (1 + len(devices) if devices else 0)
-        self.count = max(1, min(_MOST_LANES, budget // (batches * _SMALLEST_USEFUL_BATCH)))
+        self.count = max(1, min(most or _MOST_LANES, budget // (batches * _SMALLEST_USEFUL_BATCH)))
         self.batch_bytes = _whole_elements(min(MAX_BATCH_BYTES, budget // (self.count * batches)))
         self.buffers = Buffers(self.batch_bytes, devices)
         spare = budget - self.count * batches * self.batch_bytes
