@@ -17,17 +17,18 @@ import torch.distributed as dist
 import transformers
 from base import judged, print_table, print_verdicts
 
+from shardwise.rl.algorithms.distribution import MODELS_OWN
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
 from shardwise.rl.model.build import blocks, cache_bytes_a_token
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Rollout, Sample, Sampling
-from shardwise.rl.trainer.batching import plan_updates
-from shardwise.rl.trainer.fsdp.learner import Learner
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.rollout import Request, Rollout, Sampling
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights import device
+from tests.support.trainers import OwnRank
 
 _BUDGET = 256 << 20
 
@@ -78,12 +79,11 @@ def training(folder: str | Path, rehearse: bool) -> None:
     on, config = device.select(0), transformers.AutoConfig.from_pretrained(folder)
     count, prompt_length, length = (4, 8, 32) if rehearse else (32, 256, 2048)
     stream = random.Random(0)
-    sampling = Sampling(1.0, length - prompt_length, config.vocab_size, (), ())
-    samples = []
-    for _ in range(count):
-        prompt, response = (_tokens(stream, n, config.vocab_size) for n in (prompt_length, sampling.max_new_tokens))
-        rollout = Rollout(prompt, response, (0.0,) * len(response), (True,) * len(response), "length", sampling, 0)
-        samples.append(Sample(rollout, stream.choice((-1.0, 1.0))))
+    weights = [0.0] * prompt_length + [1 / (count * (length - prompt_length))] * (length - prompt_length)
+    data = [
+        Datum(_tokens(stream, length, config.vocab_size), weights, advantages=stream.choice((-1.0, 1.0)))
+        for _ in range(count)
+    ]
 
     peak = _matmul_rate(on, 64 if rehearse else 8192)
     print(f"\nA bf16 matrix product runs at {peak / 1e12:.3g} TFLOP/s. Work that is done twice is counted once.")
@@ -94,7 +94,7 @@ def training(folder: str | Path, rehearse: bool) -> None:
             "no checkpointing": TrainerSettings(micro_batch_tokens=4 * length, gradient_checkpointing=False),
             "the defaults, with checkpointing": TrainerSettings(micro_batch_tokens=2 * length),
         }.items():
-            seconds, operations = _train(folder, settings, samples, on)
+            seconds, operations = _train(folder, settings, data, on)
             _free()
             rate = operations / seconds
             shares.append(rate / peak)
@@ -146,27 +146,27 @@ def _decode_with_transformers(
     return tokens, seconds
 
 
-def _train(folder: str | Path, settings: TrainerSettings, samples: list[Sample], on: torch.device) -> tuple[float, int]:
+def _train(folder: str | Path, settings: TrainerSettings, data: list[Datum], on: torch.device) -> tuple[float, int]:
     """The median seconds of an update, and the operations that it needs."""
-    algorithm, sampling = AlgorithmSettings(), samples[0].rollout.sampling
     with tempfile.TemporaryDirectory() as scratch:
-        model = ModelSettings(str(folder))
-        learner = Learner(TrainerSetup(model, settings, OptimSettings(), algorithm, LoraSettings(), scratch, _BUDGET))
-        learner.policy.load()
-        learner.policy.start()
-        packed = learner.policy.forward.obstacle is None
-        (updates,) = plan_updates([samples], {}, algorithm, 1, settings.micro_batch_tokens, packed=packed)
-        seconds = _median_seconds(lambda: learner.step(updates, sampling, 1e-6), on, 3)
-    return seconds, sum(_operations(learner.policy.model, sample.rollout) for sample in samples)
+        sections = ModelSettings(str(folder)), settings, OptimSettings(), AlgorithmSettings(), LoraSettings()
+        rank = OwnRank(TrainerSetup(*sections, MODELS_OWN, scratch, _BUDGET))
+
+        def update() -> None:
+            rank.forward_backward(data)
+            rank.optim_step(1e-6)
+
+        seconds = _median_seconds(update, on, 3)
+    return seconds, sum(_operations(rank.sharded.model, datum) for datum in data)
 
 
-def _operations(model: transformers.PreTrainedModel, rollout: Rollout) -> int:
+def _operations(model: transformers.PreTrainedModel, datum: Datum) -> int:
     """Forward and backward: 6 for each use of a weight, and the two products of causal attention."""
-    config, length = model.config, len(rollout) - 1
+    config, length, trained = model.config, len(datum) - 1, int((datum.weights != 0).sum())
     in_layers = sum(each.numel() for block in blocks(model) for each in block.parameters() if each.ndim > 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     attention = config.num_hidden_layers * config.num_attention_heads * width * length * length
-    return 6 * (in_layers * length + model.get_output_embeddings().weight.numel() * len(rollout.response) + attention)
+    return 6 * (in_layers * length + model.get_output_embeddings().weight.numel() * trained + attention)
 
 
 def _copy_rate(on: torch.device, nbytes: int) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.model.files import read_facts
 from shardwise.rl.records.requests import Sampling
+from shardwise.rl.records.trajectory import Span, Trajectory
 from shardwise.rl.trainer.backend import Outcome, on_the_host
 from shardwise.rl.trainer.batching import Plan
 from shardwise.rl.trainer.entries import Reader
@@ -121,3 +123,17 @@ def without_computing():
     return mock.patch.multiple(
         TrainedBackend, forward=forward, forward_backward=forward_backward, optim_step=lambda self, lr: 1.0
     )
+
+
+def long_groups(prompts, samples, tokens):
+    """Random trajectories, an eighth of which is their group's prompt."""
+    rng, length = np.random.default_rng(0), tokens - tokens // 8
+
+    def trajectory(prompt):
+        reply = Span(0, 0, rng.integers(46, size=length), -rng.random(length))
+        return Trajectory([Span(None, 0, prompt), reply], [], 0.0, "eos")
+
+    return [
+        [trajectory(prompt) for _ in range(samples)]
+        for prompt in rng.integers(46, size=(prompts, tokens // 8), dtype=np.int32)
+    ]

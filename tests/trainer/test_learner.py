@@ -66,16 +66,22 @@ def plain_gradient(folder, batch, entropy_coef):
 
 
 def learner_for(
-    folder, max_grad_norm=None, packing=True, algorithm=GRPO, dtype="auto", lora=None, weight_decay=0.0, **trainer
+    folder,
+    max_grad_norm=None,
+    packing=True,
+    algorithm=GRPO,
+    *,
+    dtype="auto",
+    lora=None,
+    weight_decay=0.0,
+    distribution=DISTRIBUTION,
+    **trainer,
 ):
-    model, settings = (
-        ModelSettings(str(folder), dtype, packing=packing),
-        TrainerSettings(dist.get_world_size(), **trainer),
-    )
+    model = ModelSettings(str(folder), dtype, packing=packing)
+    settings = TrainerSettings(dist.get_world_size(), **trainer)
     optim = OptimSettings(max_grad_norm=max_grad_norm, weight_decay=weight_decay)
-    return OwnRank(
-        TrainerSetup(model, settings, optim, algorithm, LoraSettings(lora), DISTRIBUTION, str(folder), 1 << 20)
-    )
+    setup = TrainerSetup(model, settings, optim, algorithm, LoraSettings(lora), distribution, str(folder), 1 << 20)
+    return OwnRank(setup)
 
 
 def step(learner, batch, tokens, lr=1e-3):

@@ -11,13 +11,12 @@ import transformers
 
 from shardwise.errors import DamagedCheckpointError, InputError, RunError
 from shardwise.rl.records.datum import Datum
-from shardwise.rl.records.trajectory import Span, Trajectory
 from shardwise.rl.workers import codec
 from shardwise.run.update import update_policy
 from tests.support.processes import Process, kept
-from tests.support.trainers import config_for, driven, without_computing
+from tests.support.trainers import config_for, driven, long_groups, without_computing
 
-TEMPERATURE, VOCABULARY = 0.7, 46
+TEMPERATURE, VOCABULARY = 0.7, 47
 LOSSES = """
 def own(tokens, settings):
     return tokens.bonus * tokens.logprobs * (tokens.ids % 3) - settings.clip_low * tokens.entropy
@@ -155,8 +154,8 @@ def refuse(file):
     shortened[3].tokens = [5, 6]
     trainer.forward_backward(good)
     for arguments, message in [
-        ([bad([5, 52, 7], [0, 0, 1])], "datum 3: token 1 has the id 52, beyond the model's vocabulary of 52"),
-        ([bad([5, 6, 46])], "datum 3: token 2 has a weight, but its id 46 is never sampled"),
+        ([bad([5, 53, 7], [0, 0, 1])], "datum 3: token 1 has the id 53, beyond the model's vocabulary of 53"),
+        ([bad([5, 6, 47])], "datum 3: token 2 has a weight, but its id 47 is never sampled"),
         ([bad(weights=[1, 1, 1])], "datum 3: the weight of its first token must be 0"),
         ([shortened], r"datum 3: it has 2 tokens, but its weights has the shape \(3,\)"),
         ([bad(advantages=[0, 1, math.nan])], "datum 3: its advantages must be finite, and entry 2 is nan"),
@@ -222,14 +221,7 @@ def test_a_step_changes_the_policy_alone_and_a_checkpoint_undoes_it(driver, tmp_
 
 def large_step(folder):
     """The rise of the driver's memory in bytes a token, the largest call, and the metrics."""
-    rng, calls = np.random.default_rng(0), []
-    groups = [
-        [
-            Trajectory([Span(None, 0, prompt), Span(0, 0, rng.integers(46, size=7168), np.zeros(7168))], [], 0.0, "eos")
-            for _ in range(16)
-        ]
-        for prompt in rng.integers(46, size=(16, 1024))
-    ]
+    groups, calls = long_groups(16, 16, 8192), []
     config, encode = config_for(folder), codec.encode
     with without_computing(), driven(config) as trainer:
         tracemalloc.start()

@@ -4,7 +4,6 @@ Each reply is rendered as the last of its conversation, so it follows what the m
 Replies that continue each other's text form one datum. A template that rewrites earlier turns gives several.
 """
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -115,7 +114,7 @@ class Supervision:
         return Turn(context, head + text, end, count)
 
     def _split(self, example: Example, earlier: Messages, reply: Message) -> tuple[str, str, str]:
-        """The prompt for a reply; the text that the reply is to follow, as a rule the same; and all from the reply on."""
+        """A reply's prompt; the text that it is to follow, as a rule the same; and all from the reply on."""
 
         def closed(*last: Message) -> str:
             return self._renderer.closed_text(example._replace(in_parts=[*earlier, *last]))
@@ -187,7 +186,8 @@ def _count_images(messages: Messages) -> int:
 
 
 def _common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    return len(os.path.commonprefix([one, other]))  # type: ignore[type-var,unused-ignore]
+    differences = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    return next(differences, min(len(one), len(other)))
 
 
 def _stops_of(token: str, text: str) -> list[int]:

@@ -37,7 +37,8 @@ class Trainer:
     def __init__(self, workers: Workers, setup: TrainerSetup, placement: Placement, *, beside_generator: bool) -> None:
         """`beside_generator` says that both work at the same time, and so share the host's cores."""
         self._workers, self._setup, offload = workers, setup, setup.trainer.offload
-        self.slots: Slots = "host"  # of the next publisher
+        self.mode = setup.sync.mode  # of the next publisher, as are the slots
+        self.slots: Slots = "host"
         self._reader: Reader | None = None
         self._image_tokens: dict[str, int] = {}  # by key
         self._sending = threading.Lock()  # so that all ranks get the calls of two threads in one order
@@ -90,7 +91,7 @@ class Trainer:
         """Of its publisher, which is made when it is first needed."""
         if self._address is None:
             first, *others = self._ranks
-            options = self._setup.sync.mode, self.slots
+            options = self.mode, self.slots
             (address,) = self._workers.collect([first.call(TrainerWorker.publish, None, *options)])
             self._workers.collect([rank.call(TrainerWorker.publish, address, *options) for rank in others])
             self._address = str(address)
