@@ -50,11 +50,15 @@ lint: .venv/.installed-dev
 	touch $@
 
 # NIXL runs on a CPU, but its dependencies would bring in CUDA. verl pins an older transformers.
-.venv/.installed-dev: .venv/.installed tests/support/verl.txt
+.venv/.installed-dev: .venv/.installed tests/support/verl.txt | .venv/minio/bin/minio
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps nixl nixl-cu12
 	$(BIN)/python $(PIP) --no-deps --upgrade --target .venv/verl --requirement tests/support/verl.txt
 	touch $@
+
+# The S3 server of the storage tests.
+.venv/minio/bin/minio: | .venv/.installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/minio --channel conda-forge minio-server=2025.01.20.14.49.07
 
 .venv-vllm/.installed: tests/vllm/requirements.txt tests/vllm/wheel.txt | .venv/.installed-dev
 	$(PYTHON) -m venv .venv-vllm

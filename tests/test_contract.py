@@ -2,8 +2,10 @@
 
 import inspect
 import pickle
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -26,11 +28,25 @@ SIGNATURES = {
     "MegatronModel": "model config",
     "flat_shards": "flat shape start within",
     "train": "config * reward tools environment rollout",
+    "Session": "config * reward tools environment rollout",
+    "Session.restore": "self",
+    "Session.rollout": "self rows function n",
+    "Session.forward": "self data model",
+    "Session.forward_backward": "self data loss model * logprobs",
+    "Session.optim_step": "self lr model",
+    "Session.sync": "self",
+    "Session.save": "self step extra",
+    "Span": "parent turn tokens logprobs version experts images",
+    "Trajectory": "spans messages reward stop_reason completion parts tool_calls tool_errors state",
+    "Trajectory.data": "self advantage * weight",
+    "Datum": "tokens weights columns * images",
+    "Policy.chat": "self messages tools max_tokens stop",
+    "Policy.sample": "self token_ids max_tokens stop",
     "load": "state path * budget rename device",
     "save": "path * model optimizer scheduler state extra budget background group timeout",
     "restore": "path * model optimizer scheduler state budget group timeout",
 }
-ERRORS = ["ShardwiseError", "InputError", "LayoutError", "CheckpointError", "SyncError", "DeadlineError", "RunError"]
+ERRORS = ["ShardwiseError", "InputError", "LayoutError", "CheckpointError", "SyncError", "DeadlineError", "RunError", "LimitError"]
 KEYS = """model.path model.dtype data.train data.val reward run.dir run.steps run.seed run.dry rollout.prompts rollout.n
 rollout.max_new_tokens rollout.temperature optim.lr trainer.ranks trainer.micro_batch_tokens trainer.offload.optimizer
 trainer.offload.params generator.engine generator.replicas generator.tp generator.python sync.mode sync.budget
@@ -49,7 +65,7 @@ def test_signatures(name):
 
 
 def test_public_names_and_config_keys():
-    assert set(shardwise.__all__) == {*ERRORS, *(name for name in SIGNATURES if "." not in name)}
+    assert set(shardwise.__all__) == {*ERRORS, *(name.partition(".")[0] for name in SIGNATURES)}
     assert set(KEYS.split()) <= schema.keys().keys()
 
 
@@ -58,6 +74,12 @@ def test_errors_share_a_root_and_cross_processes(name):
     error = pickle.loads(pickle.dumps(getattr(shardwise, name)("why")))
     assert isinstance(error, shardwise.ShardwiseError)
     assert (type(error).__name__, str(error)) == (name, "why")
+
+
+def test_no_two_classes_share_a_name():
+    sources = [path.read_text() for path in Path(shardwise.__file__).parent.rglob("*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_library_imports_without_transformers():

@@ -8,13 +8,18 @@ from shardwise.errors import (
     DeadlineError,
     InputError,
     LayoutError,
+    LimitError,
     RunError,
     ShardwiseError,
     SyncError,
 )
 
 if TYPE_CHECKING:
+    from shardwise.rl.agents.policy import Policy
+    from shardwise.rl.records.datum import Datum
+    from shardwise.rl.records.trajectory import Span, Trajectory
     from shardwise.run.api import train
+    from shardwise.run.session import Session
     from shardwise.weights.adapters.flat import flat_shards
     from shardwise.weights.adapters.megatron import MegatronModel
     from shardwise.weights.adapters.shard import BlockScaled, Shard
@@ -27,17 +32,23 @@ if TYPE_CHECKING:
 __all__ = [
     "BlockScaled",
     "CheckpointError",
+    "Datum",
     "DeadlineError",
     "InputError",
     "LayoutError",
+    "LimitError",
     "MegatronModel",
+    "Policy",
     "Publisher",
     "PullReport",
     "RunError",
+    "Session",
     "Shard",
     "ShardwiseError",
+    "Span",
     "Subscriber",
     "SyncError",
+    "Trajectory",
     "flat_shards",
     "load",
     "restore",
@@ -58,6 +69,11 @@ _HOMES = {
     "restore": "weights.checkpoint.restore",
     "save": "weights.checkpoint.save",
     "train": "run.api",
+    "Datum": "rl.records.datum",
+    "Policy": "rl.agents.policy",
+    "Session": "run.session",
+    "Span": "rl.records.trajectory",
+    "Trajectory": "rl.records.trajectory",
 }
 
 

@@ -5,10 +5,10 @@ import pytest
 from shardwise import InputError
 from shardwise.rl.data.examples import Example
 from shardwise.rl.data.lengths import Limit, fit
-from shardwise.rl.data.order import take
+from shardwise.rl.data.order import example_at
 from shardwise.rl.data.prompts import Renderer
 from shardwise.rl.data.settings import DataSettings
-from shardwise.rl.records.rollout import sample_seed
+from shardwise.rl.records.requests import sample_seed
 from tests.support import models
 
 
@@ -42,6 +42,10 @@ def test_a_template_of_the_users_own(tmp_path):
     template.write_text("{% if %}")
     with pytest.raises(InputError, match="row 1: the chat template"):
         Renderer(models.tokenizer(), settings).text(example)
+
+
+def take(examples, first, count, seed):
+    return [example_at(examples, position, seed) for position in range(first, first + count)]
 
 
 def test_every_epoch_has_every_example_wherever_a_run_stops():

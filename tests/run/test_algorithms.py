@@ -3,7 +3,9 @@ import json
 import pytest
 import torch
 
-from shardwise.run.experience import Group, figures_by_source
+from shardwise import Trajectory
+from shardwise.run.figures import figures_by_source
+from shardwise.run.groups import Group
 from tests.support.runs import REWARDS
 
 DAPO = ["algorithm.clip_high=0.28", "algorithm.overlong_buffer=3", "algorithm.filter_by=even", "rollout.n=2"]
@@ -73,7 +75,7 @@ def hold_the_first_update_until_two_batches_are_out():
     from shardwise.rl.trainer.worker import TrainerWorker
     from tests.sync.support import until
 
-    generate, step, counter = GeneratorWorker.generate, TrainerWorker.step, Path(os.environ["PIDS"], "batches")
+    generate, step, counter = GeneratorWorker.add, TrainerWorker.optim_step, Path(os.environ["PIDS"], "batches")
     counter.write_text("")
 
     @functools.wraps(generate)
@@ -86,7 +88,7 @@ def hold_the_first_update_until_two_batches_are_out():
         until(lambda: counter.read_text() == "xx", 10)
         return step(*arguments)
 
-    GeneratorWorker.generate, TrainerWorker.step = counting, waiting
+    GeneratorWorker.add, TrainerWorker.optim_step = counting, waiting
 
 
 def test_the_loss_corrects_for_stale_samples(runs):
@@ -113,5 +115,5 @@ def test_validation_has_its_own_settings_and_figures_for_each_source(runs, undis
 
 def test_pass_at_k():
     example = type("Example", (), {"source": "s"})
-    groups = [Group(example, "", None, [], [], rewards=each) for each in ((1, 0, 0, 0), (0, 0, 0, 0.5))]
+    groups = [Group(example, "", [Trajectory([], [], reward, "eos") for reward in each], []) for each in ((1, 0, 0, 0), (0, 0, 0, 0.5))]
     assert figures_by_source(groups, 1) == {"s/mean@4": 0.1875, "s/pass@1": 0.125, "s/pass@2": 0.25, "s/pass@4": 0.5}

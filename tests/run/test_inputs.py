@@ -15,9 +15,9 @@ from shardwise.config import parsing
 from shardwise.rl.model.vision import Vision
 from shardwise.rl.rewards.messages import Score
 from shardwise.run import api
-from shardwise.run.experience import Group, held_back_part
+from shardwise.run.groups import Group
 from shardwise.run.inputs import read_inputs
-from shardwise.run.sampler import Sampler
+from shardwise.run.sampler import Sampler, _held_back_part
 from tests.support import models
 from tests.support.runs import REWARDS
 
@@ -102,7 +102,7 @@ def test_a_full_standard_output_is_named(runs):
 
 
 def break_the_sampler():
-    Sampler.sample = lambda *_: Sampler.absent
+    Sampler._single_turn = lambda *_: Sampler.absent
 
 
 def test_an_error_on_the_samplers_thread_ends_the_run(runs):
@@ -131,7 +131,7 @@ def test_the_manuals_reward_passes_the_right_answers_to_the_manuals_rows():
 
 def test_a_part_that_others_hold_below_the_mark_is_named():
     def held_back(*scores):
-        return held_back_part([Group(None, "", None, [], [], scores)], 1)
+        return _held_back_part([Group(None, "", [], scores)], 1)
 
     assert held_back(Score(0.9, {"right": 1, "short": -0.1}), Score(-0.1, {"right": 0, "short": -0.1})) == "right"
     assert held_back(Score(0.9, {"right": 1, "short": -0.1}), Score(1, {"right": 1, "short": 0})) is None

@@ -56,7 +56,7 @@ def test_a_killed_run_goes_on_bit_for_bit(runs, undisturbed, ranks, tier):
         "checkpoint.every=2",
         f"checkpoint.background={ranks == 2}",
     ]
-    victim = {1: (TrainerWorker, "step", 4), 2: (None, "commit", 2), 3: (GeneratorWorker, "generate", 6)}[ranks]
+    victim = {1: (TrainerWorker, "optim_step", 4), 2: (None, "commit", 2), 3: (GeneratorWorker, "add", 6)}[ranks]
     with pytest.raises(EOFError):
         runs.attempt("run", *settings, prepare=partial(signal_everyone_in, *victim, signal.SIGKILL))
     assert runs.steps_saved("run") == ([2, 4] if ranks == 3 else [2])
@@ -84,9 +84,9 @@ def test_a_resume_on_another_layout_agrees_within_rounding(runs, undisturbed):
     ("victim", "number", "saved"),
     [
         ((TrainerWorker, "load", 1), signal.SIGTERM, []),
-        ((GeneratorWorker, "generate", 3), signal.SIGTERM, [2]),
+        ((GeneratorWorker, "add", 3), signal.SIGTERM, [2]),
         ((RewardWorker, "_call", 20), signal.SIGUSR1, [2]),
-        ((TrainerWorker, "step", 3), signal.SIGUSR1, [3]),
+        ((TrainerWorker, "optim_step", 3), signal.SIGUSR1, [3]),
         ((TrainerWorker, "push", 3), signal.SIGTERM, [2]),
     ],
     ids=lambda each: each[1] if isinstance(each, tuple) else "",
@@ -102,7 +102,7 @@ def test_preemption_saves_the_last_finished_step(runs, undisturbed, victim, numb
 
 def test_a_validation_that_was_abandoned_is_made_up_for(runs):
     settings = [f"data.val={runs.data}", "val.every=2"]
-    prepare = partial(signal_everyone_in, GeneratorWorker, "generate", 4, signal.SIGTERM)
+    prepare = partial(signal_everyone_in, GeneratorWorker, "add", 4, signal.SIGTERM)
     assert runs.attempt("run", *settings, prepare=prepare).code == 75
     runs.train("run", *settings)
     assert [line["step"] for line in runs.lines("run")] == [1, 2, 3]

@@ -106,7 +106,7 @@ def wait_for_a_score_after_each_group():
     from shardwise.rl.generator.worker import GeneratorWorker
     from tests.sync.support import until
 
-    generate = GeneratorWorker.generate
+    generate = GeneratorWorker.add
 
     @functools.wraps(generate)
     def waiting(*arguments):
@@ -114,7 +114,7 @@ def wait_for_a_score_after_each_group():
             yield finished
             until(Path(os.environ["PIDS"], "scored").exists, 10)
 
-    GeneratorWorker.generate = waiting
+    GeneratorWorker.add = waiting
 
 
 def test_a_group_is_scored_while_others_are_generated(runs):

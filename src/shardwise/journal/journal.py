@@ -1,13 +1,13 @@
 """A run's metrics, on their way to the run folder, the terminal, the trackers and the report."""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from shardwise.base.memory import Peak
-from shardwise.config.sections import Config
 from shardwise.errors import RunError
 from shardwise.journal.folder import HIGHLIGHTS, METRICS, VALIDATION, Line, RunFolder
 from shardwise.journal.progress import Display
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, config: Config, steps: int) -> None:
-        self.folder, self._display, self._trackers = folder, Display(steps), Trackers(folder, config)
+    def __init__(self, folder: RunFolder, trackers: Trackers, steps: int) -> None:
+        self.folder, self._display, self._trackers = folder, Display(steps), trackers
         self.take_peak: Callable[[], Peak] = Peak
-        self.validated: dict[int, float] = {}  # mean reward, by step
+        self.validated: dict[int, float] = {}  # by step, how good the validation was
         self.lines_written = 0
         self._line: Line = {}
         self._peaks: list[Peak] = []  # of the phases under way, the outermost first
@@ -32,7 +32,7 @@ class Journal:
 
     @property
     def best_step(self) -> int | None:
-        """The earliest trained step with the highest validation reward."""
+        """The earliest trained step with the best validation."""
         return max(filter(None, self.validated), key=self.validated.__getitem__, default=None)
 
     @contextmanager
@@ -52,7 +52,7 @@ class Journal:
 
     def begin_after(self, step: int) -> None:
         self.folder.rewind(step)
-        self.validated = {line["step"]: line["val/reward/mean"] for line in self.folder.lines(VALIDATION)}
+        self.validated = {line["step"]: _merit(line) for line in self.folder.lines(VALIDATION)}
         self._line = {}
         self._display.begin_after(step)
         self._trackers.begin_after(step)
@@ -102,9 +102,10 @@ class Journal:
     def add(self, values: Mapping[str, Any]) -> None:
         self._line.update(values)
 
-    def add_samples(self, step: int, samples: list[Line]) -> None:
-        self.folder.write_lines(f"samples/step-{step}.jsonl", samples)
-        self.folder.append(HIGHLIGHTS, {"step": step, **highlights(samples)})
+    def add_samples(self, step: int, samples: Callable[[], Iterable[Line]], decode: Callable[[list[int]], str]) -> None:
+        """`samples` makes the lines anew for each pass, as all of them together could fill the memory."""
+        self.folder.write_lines(f"samples/step-{step}.jsonl", samples())
+        self.folder.append(HIGHLIGHTS, {"step": step, **highlights(samples(), decode)})
 
     def add_validation(self, step: int, figures: Mapping[str, float]) -> None:
         values = {f"val/{name}": value for name, value in figures.items()}
@@ -113,14 +114,25 @@ class Journal:
             self.add(values)
         else:
             self._trackers.log({"step": step, **values})
-        self.validated[step] = figures["reward/mean"]
-        passes = {
-            name.rpartition("@")[0]: f", {name} {value:.3f}" for name, value in figures.items() if "/pass@" in name
-        }
-        log.info(
-            "validation after step %d: reward %.3f%s", step, figures["reward/mean"], "".join([*passes.values()][:4])
-        )
+        self.validated[step] = _merit(values)
+        log.info("validation after step %d: %s", step, _headline(figures))
 
     def _note_peak(self) -> None:
         peak = self.take_peak()
         self._peaks = [each.higher(peak) for each in self._peaks]
+
+
+def _merit(validation: Mapping[str, Any]) -> float:
+    """Higher is better: the mean reward, or in SFT the loss negated."""
+    if "val/reward/mean" in validation:
+        return float(validation["val/reward/mean"])
+    loss = validation.get("val/loss")
+    return -loss if loss is not None and math.isfinite(loss) else -math.inf
+
+
+def _headline(figures: Mapping[str, float]) -> str:
+    """The loss; or the reward, and the first few sources' highest pass@k."""
+    if "reward/mean" not in figures:
+        return f"loss {figures['loss']:.3f}"
+    passes = {name.rpartition("@")[0]: f"{name} {value:.3f}" for name, value in figures.items() if "/pass@" in name}
+    return ", ".join([f"reward {figures['reward/mean']:.3f}", *list(passes.values())[:4]])

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from shardwise.config import schema
-from shardwise.config.sections import Config
+from shardwise.config.sections import RunSettings
 from shardwise.errors import RunError
 from shardwise.journal.folder import Line, RunFolder
 from shardwise.rl.workers.preemption import PreemptedError
@@ -17,20 +16,21 @@ _WANDB_ID = "wandb-id"
 
 
 class Trackers:
-    def __init__(self, folder: RunFolder, config: Config) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: RunFolder, settings: RunSettings, described: dict[str, Any]) -> None:
+        """`described` is the whole config, which a tracker shows beside the run."""
+        self._folder, self._settings, self._described = folder, settings, described
         self._board: Any = None
         self._wandb: Any = None
 
     def begin_after(self, step: int) -> None:
-        if "tensorboard" in self._config.run.trackers:
+        if "tensorboard" in self._settings.trackers:
             from torch.utils.tensorboard import SummaryWriter
 
             with self._writing("tensorboard"):
                 if self._board:
                     self._board.close()
                 self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=step + 1 if step else 0)
-        if "wandb" in self._config.run.trackers and self._wandb is None:
+        if "wandb" in self._settings.trackers and self._wandb is None:
             with self._writing("wandb"):
                 self._wandb = self._start_wandb(resuming=bool(step))
 
@@ -70,7 +70,7 @@ class Trackers:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        folder, settings = self._folder, self._config.run
+        folder, settings = self._folder, self._settings
         if not (resuming and (folder.path / _WANDB_ID).exists()):
             folder.write(_WANDB_ID, secrets.token_hex(8))
         try:
@@ -80,7 +80,7 @@ class Trackers:
                 id=(folder.path / _WANDB_ID).read_text().strip(),
                 resume="allow",
                 dir=folder.path,
-                config=schema.nest(schema.flatten(self._config)),
+                config=self._described,
                 settings=wandb.Settings(console="off", quiet=True),
             )
         except wandb.Error as error:

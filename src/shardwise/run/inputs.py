@@ -1,28 +1,37 @@
 """Read and check all that a run is given, cheapest first, before any weights are loaded."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from msgspec.structs import replace
 
 from shardwise.config.sections import Config
 from shardwise.errors import InputError
+from shardwise.journal.checkpoints import fetch_run_folder
+from shardwise.rl.algorithms.settings import SFT
 from shardwise.rl.data.examples import Example, read_examples
 from shardwise.rl.data.lengths import Limit, fit
-from shardwise.rl.data.prompts import Processor, Prompt, Renderer
+from shardwise.rl.data.order import example_at
+from shardwise.rl.data.prompts import Prompt, Renderer
 from shardwise.rl.model import files
-from shardwise.rl.records.rollout import Rollout, Sampling
+from shardwise.rl.model.prompting import make_renderer
+from shardwise.rl.records.requests import Sampling
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.builtin import BUILT_IN, check_answer
 from shardwise.run import origin
 
+Purpose = Literal["train", "own loop", "eval"]
+
 _NO_LIMIT = 1 << 40
+_ROOM_WITHOUT_A_CONTEXT = 32768  # for a model that names no limit, such as a recurrent one
 
 
 @dataclass(frozen=True)
 class Inputs:
     config: Config
+    purpose: Purpose
     train: list[Example]
     val: list[Example]
     data_files: dict[str, list[Path]]  # by config key
@@ -32,50 +41,142 @@ class Inputs:
     sampling: Sampling
     val_sampling: Sampling
     longest: int  # no prompt and response together have more tokens
-    columns: frozenset[str]  # that a reward finds in any row
+    columns: frozenset[str] | None  # that a reward finds in any row; None if rows may yet come
+
+    @property
+    def samples(self) -> bool:
+        """Whether there is a generator. `shardwise train` needs none for SFT."""
+        return _samples(self.config, self.purpose)
+
+    @property
+    def room(self) -> int:
+        """The most tokens in one context."""
+        return _room(self.config, self.facts)
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.config.rollout.prompts if self.samples else self.config.sft.rows
 
     @property
     def epoch_length(self) -> int:
-        return len(self.train) - (len(self.train) % self.config.rollout.prompts if self.config.data.drop_last else 0)
+        left_out = len(self.train) % self.rows_a_step if self.config.data.drop_last else 0
+        return len(self.train) - left_out
 
     @property
     def steps(self) -> int:
-        epochs = self.config.run.epochs
-        return -(-epochs * self.epoch_length // self.config.rollout.prompts) if epochs else self.config.run.steps
+        if self.config.run.epochs and self.train:
+            return math.ceil(self.config.run.epochs * self.epoch_length / self.rows_a_step)
+        return self.config.run.steps
+
+    def example_at(self, position: int) -> Example:
+        """The training row at that place in the run's stream of epochs."""
+        seed = self.config.run.seed if self.config.data.shuffle else None
+        return example_at(self.train, position, seed, self.epoch_length)
 
     def prompts(self, examples: list[Example], sampling: Sampling) -> list[Prompt]:
+        """Their tokens, truncated if the config says so."""
         limit = _limit(self.config, self.facts, sampling.max_new_tokens, trained=sampling is not self.val_sampling)
-        prompts = self.renderer.render(examples)
+        prompts = self.renderer.render(examples) if examples else []
         if self.config.data.overlong.startswith("truncate"):
             return [self.renderer.truncated(prompt, limit.tokens) for prompt in prompts]
         for example, prompt in zip(examples, prompts, strict=True):
-            if len(prompt.tokens) > limit.tokens:  # only a tokenizer that makes more tokens than bytes gets here
+            if len(prompt.tokens) > limit.tokens:
                 raise InputError(f"{example.where}: the prompt is longer than {limit.reason} allows")
         return prompts
 
-    def completion(self, rollout: Rollout) -> str:
-        """What a reward function sees: no special tokens, and nothing from a stop string on."""
-        tokens = rollout.response[:-1] if rollout.stop_reason == "eos" else rollout.response
-        text: str = self.facts.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text[: min((text.index(stop) for stop in rollout.sampling.stop if stop in text), default=len(text))]
+    def texts(self, examples: list[Example]) -> list[str | None]:
+        """What the model first reads of each; None where an agent decides that."""
+        if not needs_prompts(self.config):
+            return [None] * len(examples)
+        if self.config.data.overlong.startswith("truncate") and self.samples:
+            return [prompt.text for prompt in self.prompts(examples, self.sampling)]
+        return [self.renderer.text(example) for example in examples]
 
 
-def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
-    train, val = read_examples(config.data.train, config.data), read_examples(config.data.val, config.data)
-    for example in (*train.examples, *val.examples):
-        if config.reward in BUILT_IN:
+def needs_prompts(config: Config) -> bool:
+    """Whether a row's prompt begins its episode and `reward` ends it. An environment or a function does both itself."""
+    return not (config.agent.environment or config.agent.rollout)
+
+
+def check_answers(config: Config, examples: list[Example]) -> None:
+    """Raise if the reward could not score one of these rows."""
+    if config.reward in BUILT_IN:
+        for example in examples:
             check_answer(config.reward, example.answer, example.where)
-    if config.reward == verl.NAME:
-        for source, where in {each.source: each.where for each in (*train.examples, *val.examples)[::-1]}.items():
+    elif config.reward == verl.NAME:
+        first_of_each = {example.source: example.where for example in reversed(examples)}
+        for source, where in first_of_each.items():
             verl.check_source(source, where)
 
+
+def read_inputs(config: Config, purpose: Purpose = "train", *, weights: bool = True) -> Inputs:
+    """`shardwise eval` reads only `data.val`. Without `weights`, a model's are not downloaded."""
+    samples, prompted = _samples(config, purpose), needs_prompts(config)
+    train = read_examples([] if purpose == "eval" else config.data.train, config.data, prompt_needed=prompted)
+    val = read_examples(config.data.val, config.data, prompt_needed=prompted)
+    examples = [*train.examples, *val.examples]
+    if samples and prompted and purpose != "own loop":
+        check_answers(config, examples)
+
+    if purpose != "eval" and not config.run.dry:
+        fetch_run_folder(config.checkpoint, Path(config.run.dir))  # which may hold the model, or name its commit
     folder = origin.locate_model(config, weights=weights and not config.run.dry)
     facts = files.read_facts(folder, config.model.context)
-    renderer, rollout = _renderer(config, folder, facts), config.rollout
-    with_images = next((each for each in (*train.examples, *val.examples) if each.images), None)
+    renderer = make_renderer(folder, facts, config.data, config.model.image_options)
+    with_images = next((each for each in examples if each.images), None)
     if with_images and facts.vision:
         _check_takes_images(config, folder, with_images.where)
-    sampling = Sampling(
+    sampling, val_sampling = _samplings(config, facts)
+
+    def fitted(examples: list[Example], how: Sampling) -> tuple[list[Example], int]:
+        """The examples that are kept, and the most tokens that one has with its response."""
+        if not (examples and samples and prompted):
+            return examples, 0
+        limit = _limit(config, facts, how.max_new_tokens, trained=how is sampling)
+        kept, length, _ = fit(examples, renderer, limit, config.data.overlong)
+        return kept, length + how.max_new_tokens
+
+    kept_train, longest_train = fitted(train.examples, sampling)
+    kept_val, longest_val = fitted(val.examples, val_sampling)
+    longest = max(longest_train, longest_val)
+    if config.agent.named or purpose == "own loop":
+        longest = max(longest, _room(config, facts))
+    inputs = Inputs(
+        config,
+        purpose,
+        kept_train,
+        kept_val,
+        {"data.train": train.files, "data.val": val.files},
+        folder,
+        facts,
+        renderer,
+        sampling,
+        val_sampling,
+        longest,
+        None if purpose == "own loop" else frozenset(train.columns | val.columns),
+    )
+    if not samples:
+        from shardwise.run import sft  # which needs torch, and these inputs
+
+        inputs = sft.check_rows(inputs)
+    if purpose == "train" and not inputs.epoch_length:
+        key = "rollout.prompts" if samples else "sft.rows"
+        raise InputError(f"data.drop_last leaves nothing: {len(inputs.train)} prompts are fewer than {key}")
+    return inputs
+
+
+def _samples(config: Config, purpose: Purpose) -> bool:
+    return purpose != "train" or config.algorithm.loss != SFT
+
+
+def _room(config: Config, facts: files.ModelFacts) -> int:
+    return min(filter(None, (facts.context, config.trainer.micro_batch_tokens)), default=_ROOM_WITHOUT_A_CONTEXT)
+
+
+def _samplings(config: Config, facts: files.ModelFacts) -> tuple[Sampling, Sampling]:
+    """For training, and for validation."""
+    rollout, val = config.rollout, config.val
+    training = Sampling(
         rollout.temperature,
         rollout.max_new_tokens,
         facts.vocabulary,
@@ -83,26 +184,9 @@ def read_inputs(config: Config, *, weights: bool = True) -> Inputs:
         tuple(rollout.stop),
         facts.placeholder_ids,
     )
-    val_sampling = replace(
-        sampling,
-        temperature=config.val.temperature,
-        max_new_tokens=config.val.max_new_tokens or rollout.max_new_tokens,
-        top_p=config.val.top_p,
-        top_k=config.val.top_k,
-    )
-    kept, longest = [], 0
-    for examples, each in ((train.examples, sampling), (val.examples, val_sampling)):
-        if examples:
-            limit = _limit(config, facts, each.max_new_tokens, trained=each is sampling)
-            examples, length, _ = fit(examples, renderer, limit, config.data.overlong)
-            longest = max(longest, length + each.max_new_tokens)
-        kept.append(examples)
-    if config.data.drop_last and len(kept[0]) < rollout.prompts:
-        raise InputError(f"data.drop_last leaves nothing: {len(kept[0])} prompts are fewer than rollout.prompts")
-    data_files = {"data.train": train.files, "data.val": val.files}
-    columns = frozenset(train.columns | val.columns)
-    return Inputs(
-        config, kept[0], kept[1], data_files, folder, facts, renderer, sampling, val_sampling, longest, columns
+    new_tokens = val.max_new_tokens or rollout.max_new_tokens
+    return training, replace(
+        training, temperature=val.temperature, max_new_tokens=new_tokens, top_p=val.top_p, top_k=val.top_k
     )
 
 
@@ -114,28 +198,6 @@ def _check_takes_images(config: Config, folder: Path, where: str) -> None:
     obstacle = packed.obstacle(build.on_meta(folder, torch.float32)) if config.model.packing else "model.packing is off"
     if obstacle:
         raise InputError(f"{where}: images need packed sequences, which this model cannot take: {obstacle}")
-
-
-def _renderer(config: Config, folder: Path, facts: files.ModelFacts) -> Renderer:
-    if not facts.vision:
-        return Renderer(facts.tokenizer, config.data)
-    from shardwise.rl.model.vision import Vision
-
-    vision = Vision(folder, config.model.image_options)
-    template = vision.processor.chat_template
-    if isinstance(template, dict):  # unlike a tokenizer, a processor takes no other for a row with tools
-        template = template.get("default")
-    facts.tokenizer.chat_template = template or facts.tokenizer.chat_template
-    processor = Processor(vision.expand, facts.placeholder_ids, _adds_bos(vision.processor))
-    return Renderer(facts.tokenizer, config.data, processor)
-
-
-def _adds_bos(processor: Any) -> bool:
-    try:
-        tokens = processor(text=["a"])["input_ids"][0]
-    except Exception:  # it takes no text without an image; most leave the choice to their tokenizer
-        return True
-    return bool(tokens[0] == processor.tokenizer.bos_token_id)
 
 
 def _limit(config: Config, facts: files.ModelFacts, new_tokens: int, *, trained: bool) -> Limit:

@@ -18,11 +18,14 @@ class Site(NamedTuple):
 
 
 @contextmanager
-def open_backend(config: Config) -> Iterator[Site]:
+def open_site(config: Config, *, trains: bool = True, samples: bool = True) -> Iterator[Site]:
+    """Join the cluster if there is one, and find seats for a trainer if it `trains` and a generator if it `samples`."""
+
     def placed(hosts: int, accelerators: int) -> Placement:
-        generator, colocate = config.generator, False if config.rollout.ahead else config.launch.colocate
-        layout = config.trainer.ranks, generator.replicas, generator.tp
-        return place(*layout, hosts, accelerators, colocate, config.launch.oversubscribe)
+        ranks = config.trainer.ranks if trains else 0
+        replicas, tp = (config.generator.replicas, config.generator.tp) if samples else (0, 1)
+        colocate = config.launch.colocate if trains and samples and not config.rollout.ahead else False
+        return place(ranks, replicas, tp, hosts, accelerators, colocate, config.launch.oversubscribe)
 
     if config.launch.backend == "local":
         yield Site(LocalProcess, placed(1, device.count()))

@@ -1,166 +1,218 @@
-"""Make each step's scored groups, on a thread of its own, so that it can run ahead of the trainer."""
+"""Turn rows into scored groups of episodes, in the background."""
 
+import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from shardwise.base import threads
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
+from shardwise.rl.agents.pool import Ask, EpisodeFailedError, EpisodePool
 from shardwise.rl.algorithms.weighting import overlong_shaping
 from shardwise.rl.data.examples import Example
-from shardwise.rl.data.order import take
-from shardwise.rl.generator.replicas import Generator
-from shardwise.rl.records.rollout import Request, Sampling, sample_seed
+from shardwise.rl.records.arrays import as_ids
+from shardwise.rl.records.requests import Request, Response, Sampling, sample_seed
+from shardwise.rl.records.trajectory import Span, Trajectory, add_reply
 from shardwise.rl.rewards.messages import Moment, Score
 from shardwise.rl.rewards.scorer import RewardFailedError, Scorer
-from shardwise.rl.workers.workers import Workers
-from shardwise.run.experience import Group, held_back_part
-from shardwise.run.inputs import Inputs
-from shardwise.run.refit import Refit
+from shardwise.run.groups import Group
+from shardwise.run.inputs import Inputs, check_answers
 
 _LEAST_GROUPS_FOR_A_RATE = 100
+
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 
-class Progress(msgspec.Struct, frozen=True):
-    """All the sampler's state, which a checkpoint keeps."""
+class Order(NamedTuple):
+    """Some rows to sample together."""
 
-    position: int = 0  # prompts used
-    dropped: int = 0  # groups, because their reward failed
+    examples: list[Example]
+    n: int  # episodes for each
+    sampling: Sampling
+    finished: int  # steps, as a reward is told
+    step: int | None  # None for validation. With a row's slot it decides the seeds
+    first_slot: int = 0
+    function: Callable[..., Any] | None = None  # an agent, in place of the config's
 
 
-class Scored(NamedTuple):
-    groups: list[Group]
-    waited: float  # seconds for rewards, after the generator had finished
+class _Begun(NamedTuple):
+    """One row's samples under way: either single replies to `prompt`, or whole episodes."""
 
-
-class StepBatch(NamedTuple):
-    sampled: list[Group]
-    chosen: list[Group]  # to train on
-    rounds: int
-    dropped: int
-    waited: float
-    progress: Progress  # after it
+    example: Example
+    text: str = ""
+    prompt: Span | None = None
+    replies: Sequence[Future[Response]] = ()
+    episodes: Sequence[Future[Trajectory]] = ()
 
 
 class Sampler:
-    def __init__(
-        self, config: Config, inputs: Inputs, workers: Workers, generator: Generator, refit: Refit, scorer: Scorer
-    ) -> None:
-        self._config, self._inputs, self._workers = config, inputs, workers
-        self._generator, self._refit, self._scorer = generator, refit, scorer
-        self._thread = threads.Pool("sampler", 1, errors_to=threads.RESULT)
-        self._coming: dict[int, Future[StepBatch]] = {}
+    """Each group is scored as soon as it has ended. One that fails is dropped, if `scoring.drop_rate` allows that."""
+
+    def __init__(self, config: Config, inputs: Inputs, scorer: Scorer, episodes: EpisodePool, ask: Ask) -> None:
+        self._config, self._inputs = config, inputs
+        self._scorer, self._episodes, self._ask = scorer, episodes, ask
+        self._loop = threads.Loop("sampler")
         self._doubted_passing = False
-        self.progress = Progress()
 
-    def batch(self, step: int) -> StepBatch:
-        """Also orders the batches that may be sampled from the weights as they are now."""
-        for later in range(step, min(step + self._config.rollout.ahead, self._inputs.steps) + 1):
-            if later not in self._coming:
-                self._coming[later] = self._thread.submit(self._make_batch, later)
-        return self._workers.wait(self._coming.pop(step))
+    def start(self, order: Order) -> list[Future[Group | None]]:
+        """A future for each row, which gives None if its group is dropped."""
+        begun = self._loop.submit(self._begin(order))
 
-    def validate(self) -> list[Group]:
-        settings, inputs = self._config.val, self._inputs
-        work = self._thread.submit(self.sample, inputs.val, None, 0, settings.n, inputs.val_sampling)
-        groups = self._workers.wait(work).groups
-        if not groups or len(inputs.val) - len(groups) > self._allowance(len(inputs.val)):
-            raise RunError(f"{len(inputs.val) - len(groups)} validation groups failed, which is over scoring.drop_rate")
-        if not self._doubted_passing and (part := held_back_part(groups, settings.passing)):
+        async def finish(at: int) -> Group | None:
+            rows = await asyncio.shield(asyncio.wrap_future(begun))
+            return await self._finish(rows[at], order)
+
+        return [self._loop.submit(finish(at)) for at in range(len(order.examples))]
+
+    def start_all(self, order: Order, then: Callable[[list[Group | None]], Result]) -> Future[Result]:
+        """One future for all the rows, which gives what `then` makes of their groups."""
+
+        async def finish_all() -> Result:
+            groups = await _all_of(self.start(order))
+            self.check_drops(groups.count(None), len(groups))
+            return then(groups)
+
+        return self._loop.submit(finish_all())
+
+    def validate(self, finished: int) -> Future[list[Group]]:
+        order = Order(self._inputs.val, self._config.val.n, self._inputs.val_sampling, finished, step=None)
+        return self.start_all(order, self._checked_validation)
+
+    def check_drops(self, dropped: int, groups: int) -> None:
+        """Raise if too many of so many groups have been dropped."""
+        if dropped > self._config.scoring.drop_rate * max(groups, _LEAST_GROUPS_FOR_A_RATE):
+            raise RunError(f"the reward or the agent has failed on {dropped} of {groups} groups, over scoring.drop_rate")
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _has_agent(self, order: Order) -> bool:
+        return bool(order.function or self._config.agent.named)
+
+    async def _begin(self, order: Order) -> list[_Begun]:
+        slots = range(order.first_slot, order.first_slot + len(order.examples))
+        run_seed = self._config.run.seed
+        seeds = [[sample_seed(run_seed, order.step, slot, place) for place in range(order.n)] for slot in slots]
+        if not self._has_agent(order):
+            return self._begin_replies(order, seeds)
+        begun = []
+        for example, of_row in zip(order.examples, seeds, strict=True):
+            episodes = [self._episodes.submit(example, seed, order.sampling, self._ask, order.function) for seed in of_row]
+            begun.append(_Begun(example, episodes=episodes))
+        return begun
+
+    def _begin_replies(self, order: Order, seeds: list[list[int]]) -> list[_Begun]:
+        """They are asked for together, so that the engine's batches, and their rounding, do not depend on the clock."""
+        rows, requests = [], []
+        prompts = self._inputs.prompts(order.examples, order.sampling)
+        for example, prompt, of_row in zip(order.examples, prompts, seeds, strict=True):
+            span = Span(None, 0, as_ids(prompt.tokens), images=prompt.images)
+            rows.append(_Begun(example, prompt.text, span))
+            requests += [Request(span.tokens, seed, order.sampling, span.images) for seed in of_row]
+        replies = self._ask(requests, None)
+        return [row._replace(replies=replies[at * order.n : (at + 1) * order.n]) for at, row in enumerate(rows)]
+
+    async def _finish(self, row: _Begun, order: Order) -> Group | None:
+        try:
+            if row.prompt:
+                trajectories = [self._single_turn(row, row.prompt, reply) for reply in await _all_of(row.replies)]
+            else:
+                trajectories = await _all_of(row.episodes)
+            sampled_at = time.perf_counter()
+            scores = await self._score(row.example, trajectories, order)
+        except (RewardFailedError, EpisodeFailedError) as error:
+            if not self._config.scoring.drop_rate:
+                raise
+            log.warning("%s; its group is dropped", error)
+            return None
+        scores = [self._reward(*pair, order) for pair in zip(trajectories, scores, strict=True)]
+        text = row.text or self._first_text(trajectories[0])
+        return Group(row.example, text, trajectories, scores, sampled_at, time.perf_counter())
+
+    def _single_turn(self, row: _Begun, prompt: Span, reply: Response) -> Trajectory:
+        spans = [prompt]
+        add_reply(spans, 0, 0, reply)
+        messages = [*self._inputs.renderer.messages(row.example), {"role": "assistant", "content": reply.text}]
+        return Trajectory(spans, messages, None, reply.stop_reason, reply.text)
+
+    def _first_text(self, trajectory: Trajectory) -> str:
+        tokens = trajectory.spans[0].tokens.tolist() if trajectory.spans else []
+        return str(self._inputs.facts.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    async def _score(self, example: Example, trajectories: list[Trajectory], order: Order) -> list[Score]:
+        """An episode's own reward, or else what the config's reward gives its last reply."""
+        given: list[Score] = []
+        if unscored := [each for each in trajectories if each.reward is None]:
+            check_answers(self._config, [example])
+            moment = Moment(order.finished, self._inputs.steps, self._inputs.epoch_length / self._inputs.rows_a_step)
+            calls = self._scorer.submit(
+                example,
+                [each.completion for each in unscored],
+                [each.last_reply for each in unscored],
+                moment,
+                [each.messages for each in unscored],
+                [each.state for each in unscored] if self._has_agent(order) else None,
+            )
+            for scores in await _all_of(calls):
+                given += scores
+        return [given.pop(0) if each.reward is None else Score(each.reward, each.parts) for each in trajectories]
+
+    def _reward(self, trajectory: Trajectory, score: Score, order: Order) -> Score:
+        """Give the trajectory its reward, shaped by its longest reply unless this is validation."""
+        algorithm, trajectory.reward = self._config.algorithm, score.total
+        if algorithm.overlong_buffer and order.step is not None:
+            limit = order.sampling.max_new_tokens
+            longest = _longest_reply(trajectory)
+            penalty = overlong_shaping(longest, limit, algorithm.overlong_buffer, algorithm.overlong_penalty)
+            trajectory.reward += penalty
+            score = replace(score, parts={**score.parts, "overlong": penalty})
+        trajectory.parts = score.parts
+        return score
+
+    def _checked_validation(self, found: list[Group | None]) -> list[Group]:
+        groups = [group for group in found if group]
+        if not groups:
+            raise RunError(f"all {len(found)} validation groups failed")
+        passing = self._config.val.passing
+        if not self._doubted_passing and (part := _held_back_part(groups, passing)):
             self._doubted_passing = True
             log.warning(
                 "no validation sample reaches val.passing=%g, so pass@k is 0, though the reward's part %r does. "
                 "If other parts hold right answers below it, lower val.passing",
-                settings.passing,
+                passing,
                 part,
             )
         return groups
 
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def sample(self, examples: list[Example], step: int | None, first_slot: int, n: int, sampling: Sampling) -> Scored:
-        """Each group is scored as soon as it has ended. Those whose reward failed are left out."""
-        prompts, seed = self._inputs.prompts(examples, sampling), self._config.run.seed
-        requests = [
-            Request(
-                tuple(tokens), tuple(sample_seed(seed, step, slot, at) for at in range(n)), images, text * bool(images)
-            )
-            for slot, (text, tokens, images) in enumerate(prompts, first_slot)
-        ]
-        generation, found, scoring = self._generator.generation(requests, sampling), {}, {}
+async def _all_of(futures: Sequence[Future[Result]]) -> list[Result]:
+    """Their results. After an error in one, or a cancellation, the others are cancelled."""
+    try:
+        return await asyncio.gather(*map(asyncio.wrap_future, futures))
+    finally:
+        for future in futures:
+            future.cancel()
 
-        def generate(version: int) -> None:
-            steps_an_epoch = self._inputs.epoch_length / self._config.rollout.prompts
-            moment = Moment(version if step is None else max(step - 1, 0), self._inputs.steps, steps_an_epoch)
-            for at, rollouts in generation.finished(version):
-                completions = list(map(self._inputs.completion, rollouts))
-                found[at] = Group(examples[at], prompts[at].text, requests[at], rollouts, completions)
-                tokens = [each.response for each in rollouts]
-                scoring[at] = self._scorer.submit(examples[at], completions, tokens, moment)
 
-        self._refit.with_generator(generate)
-        generated, groups = time.perf_counter(), []
-        for at, group in sorted(found.items()):
-            try:
-                scores = [score for future in scoring[at] for score in self._workers.wait(future)]
-            except RewardFailedError as error:
-                if not self._config.scoring.drop_rate:
-                    raise
-                log.warning("%s; its group is dropped", error)
-                continue
-            groups.append(self._rewarded(group, scores, shaped=step is not None))
-        return Scored(groups, time.perf_counter() - generated)
+def _longest_reply(trajectory: Trajectory) -> int:
+    lengths: Counter[int] = Counter()
+    for span in trajectory.spans:
+        if span.sampled:
+            lengths[span.turn] += len(span.tokens)
+    return max(lengths.values(), default=0)
 
-    def _make_batch(self, step: int) -> StepBatch:
-        config, algorithm, before = self._config, self._config.algorithm, self.progress
-        wanted, seed = config.rollout.prompts, config.run.seed if config.data.shuffle else None
-        count, enough = (algorithm.filter_prompts or wanted, wanted) if algorithm.filter_by else (wanted, 1)
-        sampled: list[Group] = []
-        chosen: list[Group] = []
-        rounds, waited = 0, 0.0
-        while not sampled or (len(chosen) < enough and rounds < algorithm.filter_rounds):
-            examples = take(self._inputs.train, self.progress.position, count, seed, self._inputs.epoch_length)
-            groups, seconds = self.sample(examples, step, rounds * count, config.rollout.n, self._inputs.sampling)
-            self._advance(count, count - len(groups))
-            sampled += groups
-            chosen += [group for group in groups if not algorithm.filter_by or group.varies_in(algorithm.filter_by)]
-            rounds, waited = rounds + 1, waited + seconds
-            if not sampled and rounds >= algorithm.filter_rounds:
-                raise RunError(f"the reward failed on every group of step {step}, in {rounds} rounds")
-        if len(chosen) < enough:
-            log.warning(
-                "step %d: %d rounds of dynamic sampling found only %d of %d groups", step, rounds, len(chosen), wanted
-            )
-        dropped = self.progress.dropped - before.dropped
-        return StepBatch(sampled, (chosen or sampled)[:wanted], rounds, dropped, waited, self.progress)
 
-    def _advance(self, used: int, dropped: int) -> None:
-        self.progress = progress = Progress(self.progress.position + used, self.progress.dropped + dropped)
-        if dropped and progress.dropped > self._allowance(progress.position):
-            raise RunError(
-                f"the reward has failed on {progress.dropped} of {progress.position} groups, over scoring.drop_rate"
-            )
-
-    def _allowance(self, groups: int) -> float:
-        return self._config.scoring.drop_rate * max(groups, _LEAST_GROUPS_FOR_A_RATE)
-
-    def _rewarded(self, group: Group, scores: list[Score], *, shaped: bool) -> Group:
-        algorithm, rewards = self._config.algorithm, [score.total for score in scores]
-        for at, rollout in enumerate(group.rollouts if shaped and algorithm.overlong_buffer else ()):
-            penalty = overlong_shaping(
-                len(rollout.response),
-                rollout.sampling.max_new_tokens,
-                algorithm.overlong_buffer,
-                algorithm.overlong_penalty,
-            )
-            rewards[at] += penalty
-            scores[at] = replace(scores[at], parts={**scores[at].parts, "overlong": penalty})
-        return group._replace(scores=tuple(scores), rewards=tuple(rewards))
+def _held_back_part(groups: list[Group], passing: float) -> str | None:
+    """If no sample passes, a part of the reward that by itself would have."""
+    scores = [score for group in groups for score in group.scores]
+    if any(score.total >= passing for score in scores):
+        return None
+    return next((name for score in scores for name, value in score.parts.items() if value == passing), None)

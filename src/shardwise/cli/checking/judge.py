@@ -15,7 +15,9 @@ from shardwise.rl.model.build import auto_class, on_meta
 from shardwise.rl.model.files import read_config
 from shardwise.rl.model.settings import ModelSettings
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.records.rollout import Rollout
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.requests import Sampling
 from shardwise.weights import device
 
 _HEADROOM = 1.2  # over the weights, for one sample's activations and logits
@@ -24,10 +26,11 @@ _HEADROOM = 1.2  # over the weights, for one sample's activations and logits
 class JudgeSetup(msgspec.Struct, frozen=True):
     model: ModelSettings  # whose path is a folder
     device: int
+    sampling: Sampling
 
 
 class Judgement(msgspec.Struct, frozen=True):
-    logprobs: list[tuple[float, ...]] = []  # of each rollout's response
+    logprobs: list[Reals] = []  # of each datum's tokens that have a weight
     obstacle: str | None = None  # why there are none
 
 
@@ -36,9 +39,9 @@ class Judge:
         self._folder, self._on = Path(setup.model.path), device.select(setup.device)
         self._dtype = device.compute_dtype(setup.model.dtype, self._on)
         self._vision = Vision(self._folder, setup.model.image_options)
-        self._image_options = setup.model.image_options
+        self._image_options, self._sampling = setup.model.image_options, setup.sampling
 
-    def judge(self, rollouts: list[Rollout], images: dict[str, bytes]) -> Judgement:
+    def judge(self, data: list[Datum]) -> Judgement:
         needed = int(_HEADROOM * sum(each.nbytes for each in on_meta(self._folder, self._dtype).parameters()))
         for place in dict.fromkeys([self._on, device.HOST]):  # it is loaded on the host, and then moved
             if needed > (free := device.free_bytes(place)):
@@ -48,24 +51,25 @@ class Judge:
             loader = auto_class(read_config(self._folder))
             model = loader.from_pretrained(self._folder, dtype=self._dtype, trust_remote_code=False).to(self._on)
             # Shortest first: with dynamic scaling, a rotary embedding remembers the longest sample that it has seen.
-            scored = {rollout: self._logprobs(model, rollout, images) for rollout in sorted(rollouts, key=len)}
-            return Judgement([scored[rollout] for rollout in rollouts])
+            scored = {datum: self._logprobs(model, datum) for datum in sorted(data, key=len)}
+            return Judgement([scored[datum] for datum in data])
         except (MemoryError, RuntimeError) as error:
             if not memory.is_exhausted(error):
                 raise
             return Judgement(obstacle=f"the model is too large for one process: {self._on} ran out of memory")
 
     @torch.no_grad()
-    def _logprobs(self, model: Any, rollout: Rollout, images: dict[str, bytes]) -> tuple[float, ...]:
-        sampling, count = rollout.sampling, len(rollout.response)
-        tokens = torch.tensor([rollout.prompt + rollout.response])
-        inputs = {"input_ids": tokens}
-        if rollout.images:
-            inputs |= self._image_inputs(model, tokens, [images[key] for key in rollout.images])
+    def _logprobs(self, model: Any, datum: Datum) -> Reals:
+        sampling, tokens = self._sampling, torch.tensor(datum.tokens, dtype=torch.int64)
+        inputs = {"input_ids": tokens[None]}
+        if datum.images:
+            inputs |= self._image_inputs(model, tokens[None], list(datum.images))
         output = model(**{name: each.to(self._on) for name, each in inputs.items()}, use_cache=False)
-        logits = output.logits[0, -count - 1 : -1, : sampling.vocabulary].float().cpu() / sampling.temperature
+        scored = torch.tensor(datum.weights).nonzero()[:, 0]
+        logits = output.logits[0, scored - 1, : sampling.vocabulary].float().cpu() / sampling.temperature
         logits[:, list(sampling.banned)] = -torch.inf
-        return tuple(logits.log_softmax(-1)[range(count), list(rollout.response)].tolist())
+        logprobs: Reals = logits.log_softmax(-1).gather(1, tokens[scored, None])[:, 0].numpy()
+        return logprobs
 
     def _image_inputs(self, model: Any, tokens: Tensor, images: list[bytes]) -> dict[str, Tensor]:
         """The pixels, and the marks by which the model itself places and masks the images' tokens."""

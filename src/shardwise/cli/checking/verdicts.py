@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwise.base.sizes import format_bytes
-from shardwise.rl.records.rollout import Rollout
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.requests import Drawn
 
 _RUNTIME_SLACK_BYTES = 16 << 20
 _SAME_AS_TRANSFORMERS = "the trainer's log-probabilities equal those of plain transformers"
@@ -32,14 +35,14 @@ class Verdict(NamedTuple):
         return {True: "pass", False: "FAIL", None: "skip"}[self.passed]
 
 
-def synced_equals_fresh(synced: Sequence[Rollout], fresh: Sequence[Rollout], limit: float) -> Verdict:
+def synced_equals_fresh(synced: Sequence[Drawn], fresh: Sequence[Drawn], limit: float) -> Verdict:
     """Compared for as long as the two drew the same tokens: after a near tie they read different texts."""
     gaps = []
     for one, other in zip(synced, fresh, strict=True):
-        for at, (token, same) in enumerate(zip(one.response, other.response, strict=False)):
+        for at, (token, same) in enumerate(zip(one.tokens, other.tokens, strict=False)):
             if token != same:
                 break
-            gaps.append(abs(one.logprobs[at] - other.logprobs[at]))
+            gaps.append(abs(float(one.logprobs[at] - other.logprobs[at])))
     measure = f"mean log-probability gap on {len(gaps)} tokens"
     return _within("a synced generator equals a fresh one", measure, fmean(gaps or [math.inf]), limit)
 
@@ -65,7 +68,8 @@ def memory_holds(rise: int, budget: int) -> Verdict:
     return Verdict("peak memory stays within the budget", rise <= budget + _RUNTIME_SLACK_BYTES, shown)
 
 
-def transformers_agrees(gap: float, limit: float) -> Verdict:
+def transformers_agrees(ours: Sequence[Reals], theirs: Sequence[Reals], limit: float) -> Verdict:
+    gap = float(np.abs(np.concatenate(ours) - np.concatenate(theirs)).mean())
     return _within(_SAME_AS_TRANSFORMERS, "mean gap", gap, limit)
 
 

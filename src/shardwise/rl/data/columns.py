@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Columns(NamedTuple):
-    prompt: str
+    prompt: str | None
     answer: str | None
     images: str | None
     source: str | None
@@ -37,7 +37,7 @@ def names_for(wanted: str) -> set[str]:
     return {plain(wanted), plain(wanted.partition(".")[0]), *_USUAL_NAMES.get(wanted, ())}
 
 
-def choose(source: str, rows: list[dict[str, Any]], settings: DataSettings) -> Columns:
+def choose(source: str, rows: list[dict[str, Any]], settings: DataSettings, *, prompt_needed: bool = True) -> Columns:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     objects = ((name, value) for row in rows for name, value in row.items() if isinstance(value, dict))
     inner = list(dict.fromkeys(f"{name}.{key}" for name, value in objects for key in value))
@@ -61,10 +61,9 @@ def choose(source: str, rows: list[dict[str, Any]], settings: DataSettings) -> C
     def find_one(what: str, usual: str) -> str | None:
         wanted: str = getattr(settings, f"{what}_column")
         others = _USUAL_NAMES[usual] if wanted == usual else ()
-        return find(what, f"data.{what}_column", wanted, others, needed=what == "prompt" or wanted != usual)
+        return find(what, f"data.{what}_column", wanted, others, needed=wanted != usual or (what == "prompt" and prompt_needed))
 
     prompt = find_one("prompt", "prompt")
-    assert prompt
     variables = {}
     for wanted in settings.template_columns:
         if column := find(wanted, "data.template_columns", wanted, (), needed=wanted not in TEMPLATE_COLUMNS):

@@ -1,12 +1,13 @@
 """Make an example of each row: its prompt, answer, source, images, and variables for the chat template."""
 
+import copy
 import gc
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
+from types import Iterable, MappingProxyType
 from typing import Any, NamedTuple
 
 from shardwise.base.text import encodable
@@ -38,6 +39,7 @@ class Example(NamedTuple):
     raw_answer: Any = None
     in_parts: Messages | None = None  # the prompt, if it has parts or images
     variables: Mapping[str, Any] = _NO_VARIABLES  # for the template
+    listed: tuple[Stored, ...] = ()  # those of the images that the row's own column had
 
     @property
     def messages(self) -> Messages:
@@ -47,10 +49,17 @@ class Example(NamedTuple):
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
     def for_reward(self) -> dict[str, Any]:
-        row = {**self.row, "prompt": self.prompt}
+        row = {**self.row, "prompt": self.prompt} if self.prompt else dict(self.row)
         if self.raw_answer is not None:
             row["answer"] = self.raw_answer
         return values.with_fields(self.row, row)
+
+    def as_row(self, image_column: str) -> dict[str, Any]:
+        """A copy of its row with its images, from which `RowReader` makes the same example."""
+        row = copy.deepcopy(dict(self.row))
+        if self.listed:
+            row[image_column] = [each if isinstance(each, bytes) else str(each) for each in self.listed]
+        return row
 
 
 class Examples(NamedTuple):
@@ -59,13 +68,44 @@ class Examples(NamedTuple):
     columns: set[str]  # that a reward finds in any row
 
 
-def read_examples(sources: Sequence[str], settings: DataSettings) -> Examples:
+class RowReader:
+    """Makes examples of rows that a program holds, by the rules for a JSON file's."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self._settings = settings
+        self._chosen: dict[tuple[frozenset[str], bool], Columns] = {}  # so that each notice of a choice comes once
+
+    def read(self, given: Iterable[Mapping[str, Any] | str], *, prompt_needed: bool) -> list[Example]:
+        if isinstance(given, str | Mapping):
+            raise InputError("rows must be a list of rows, not one row")
+        rows = [self._copied(row, f"rows[{at}]") for at, row in enumerate(given)]
+        if not rows:
+            return []
+        key = frozenset(name for row in rows for name in row), prompt_needed
+        if key not in self._chosen:
+            self._chosen[key] = choose("rows", rows, self._settings, prompt_needed=prompt_needed)
+        columns, examples = self._chosen[key], []
+        for at, row in enumerate(rows):
+            variables = _variables(f"rows[{at}]", row, columns, in_table=False)
+            examples.append(_example(f"rows[{at}]", row, columns, variables, "rows", Path.cwd(), prompt_needed))
+        return examples
+
+    def _copied(self, row: object, where: str) -> dict[str, Any]:
+        if isinstance(row, str):
+            return {self._settings.prompt_column: row}
+        if not isinstance(row, Mapping):
+            raise InputError(f"{where}: a row must be a mapping or a prompt's text, not {type(row).__name__}")
+        return copy.deepcopy(dict(row))
+
+
+def read_examples(sources: Sequence[str], settings: DataSettings, *, prompt_needed: bool = True) -> Examples:
+    """Every row of these files. Unless `prompt_needed`, one with no prompt gets an empty one."""
     found = Examples([], [], set())
     collecting = gc.isenabled()
     gc.disable()  # it would walk all the rows again and again, and free none
     try:
         for source in sources:
-            _add_source(found, source, settings)
+            _add_source(found, source, settings, prompt_needed)
     except MemoryError:
         found.examples.clear()
         raise InputError(f"{source} does not fit in the memory that this process may use") from None
@@ -75,9 +115,9 @@ def read_examples(sources: Sequence[str], settings: DataSettings) -> Examples:
     return found
 
 
-def _add_source(found: Examples, source: str, settings: DataSettings) -> None:
+def _add_source(found: Examples, source: str, settings: DataSettings, prompt_needed: bool) -> None:
     rows = read_rows(source, Expected(names_for(settings.prompt_column), names_for(settings.answer_column)))
-    columns = choose(source, [row for _, row in rows.rows], settings)
+    columns = choose(source, [row for _, row in rows.rows], settings, prompt_needed=prompt_needed)
     if rows.format == "arrow":
         _restore_integers(source, rows, columns)
     columns = columns._replace(variables=_usable_variables(source, rows, columns))
@@ -86,9 +126,10 @@ def _add_source(found: Examples, source: str, settings: DataSettings) -> None:
     beside = path.parent
     for where, row in rows.rows:
         variables = _variables(where, row, columns, in_table=rows.format == "table") or _NO_VARIABLES
-        found.examples.append(_example(where, row, columns, variables, name, beside))
+        found.examples.append(_example(where, row, columns, variables, name, beside, prompt_needed))
     found.files.extend(rows.files)
-    found.columns.add("prompt")
+    if columns.prompt:
+        found.columns.add("prompt")
     if columns.answer:
         found.columns.add("answer")
     for _, row in rows.rows:
@@ -127,15 +168,28 @@ def _lists_objects(cell: object) -> bool:
     return isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell) is not None
 
 
-def _example(
-    where: str, row: dict[str, Any], columns: Columns, variables: Mapping[str, Any], file_name: str, beside: Path
-) -> Example:
-    cell = values.look_up(row, columns.prompt)
-    if cell in (None, "", []) or (isinstance(cell, str) and cell.isspace()):
-        raise InputError(f"{where}: the column {columns.prompt!r} is missing or empty")
-    prompt = conversations.read(cell, f"{where}: {columns.prompt!r}")
+def _prompt(where: str, row: dict[str, Any], column: str | None, needed: bool) -> str | Messages:
+    cell = values.look_up(row, column) if column else None
+    if column is None or cell in (None, "", []) or (isinstance(cell, str) and cell.isspace()):
+        if needed:
+            raise InputError(f"{where}: the column {column!r} is missing or empty")
+        return ""
+    prompt = conversations.read(cell, f"{where}: {column!r}")
     if isinstance(cell, list):  # its null keys then do not depend on the file's format
-        values.replace(row, columns.prompt, prompt)
+        values.replace(row, column, prompt)
+    return prompt
+
+
+def _example(
+    where: str,
+    row: dict[str, Any],
+    columns: Columns,
+    variables: Mapping[str, Any],
+    file_name: str,
+    beside: Path,
+    prompt_needed: bool,
+) -> Example:
+    prompt = _prompt(where, row, columns.prompt, prompt_needed)
     answer = values.look_up(row, columns.answer) if columns.answer else None
     source = str((columns.source and values.look_up(row, columns.source)) or file_name)
     values.check_unicode(prompt, "the prompt", where)
@@ -147,9 +201,11 @@ def _example(
     if not listed and (isinstance(prompt, str) or all(conversations.parts_of(each) is None for each in prompt)):
         return example
     messages, pictures = conversations.place_images(example.messages, listed, where)
+    located = {id(each): images.locate(each, beside, where) for each in pictures}
     return example._replace(
+        listed=tuple(located[id(each)] for each in listed),
         prompt=prompt if isinstance(prompt, str) else conversations.flattened(prompt),
-        images=tuple(images.locate(each, beside, where) for each in pictures),
+        images=tuple(located[id(each)] for each in pictures),
         in_parts=messages,
     )
 

@@ -9,10 +9,10 @@ import numpy as np
 Item = TypeVar("Item")
 
 
-def take(examples: Sequence[Item], position: int, count: int, seed: int | None, epoch_length: int = 0) -> list[Item]:
-    """The examples from `position` on, in a stream of epochs. By default an epoch has all of them."""
-    places = (divmod(at, epoch_length or len(examples)) for at in range(position, position + count))
-    return [examples[index if seed is None else _order(len(examples), seed, epoch)[index]] for epoch, index in places]
+def example_at(examples: Sequence[Item], position: int, seed: int | None, epoch_length: int = 0) -> Item:
+    """The example at `position` in a stream of epochs, shuffled if there is a seed. By default an epoch has all."""
+    epoch, index = divmod(position, epoch_length or len(examples))
+    return examples[index if seed is None else _order(len(examples), seed, epoch)[index]]
 
 
 @lru_cache(maxsize=2)

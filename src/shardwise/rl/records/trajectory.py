@@ -52,6 +52,14 @@ class Trajectory(msgspec.Struct, eq=False):
         return np.concatenate([as_ids([]), *(span.tokens for span in self.spans if span.sampled)])
 
     @property
+    def last_reply(self) -> Ids:
+        """The ids of the reply that was asked for last."""
+        sampled = [span for span in self.spans if span.sampled]
+        turn = max((span.turn for span in sampled), default=0)
+        parts = [span.tokens for span in sampled if span.turn == turn]
+        return parts[0] if len(parts) == 1 else np.concatenate([as_ids([]), *parts])
+
+    @property
     def length(self) -> int:
         """How many tokens were sampled."""
         return sum(len(span.tokens) for span in self.spans if span.sampled)

@@ -1,0 +1,100 @@
+"""What a step learns from: sampled groups and their rewards, or in SFT the rows themselves."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Protocol
+
+from shardwise.journal.journal import Journal
+from shardwise.rl.algorithms.advantages import Estimator
+from shardwise.run import figures, sft
+from shardwise.run.feed import Feed, Progress, StepBatch
+from shardwise.run.groups import advantages_of
+from shardwise.run.inputs import Inputs
+from shardwise.run.session import BaseSession
+from shardwise.run.update import UpdateResult, update_policy
+
+Update = Callable[[float], UpdateResult]
+"""Changes the weights, at a learning rate."""
+
+Phase = Callable[[str], AbstractContextManager[None]]
+
+
+class Course(Protocol):
+    @property
+    def progress(self) -> Progress:
+        """After the steps that have been prepared."""
+
+    def prepare(self, step: int) -> Update:
+        """Gather what the step trains on."""
+
+    def validate(self, step: int) -> dict[str, float]:
+        """The figures of `data.val`."""
+
+
+class Reinforcement:
+    """Samples groups, and moves the policy towards the better episodes of each."""
+
+    def __init__(
+        self,
+        session: BaseSession,
+        inputs: Inputs,
+        estimator: Estimator,
+        journal: Journal,
+        phase: Phase,
+        progress: Progress,
+    ) -> None:
+        self._session, self._config, self._estimator = session, inputs.config, estimator
+        self._journal, self._phase, self._team = journal, phase, session.team
+        self._feed = Feed(inputs.config, inputs, self._team.sampler, self._team.workers, progress)
+
+    @property
+    def progress(self) -> Progress:
+        return self._feed.progress
+
+    def prepare(self, step: int) -> Update:
+        with self._phase("generate"):
+            batch = self._feed.batch(step)
+        self._journal.divide("generate", "score", batch.waited)
+        self._journal.add(figures.sample_figures(batch.sampled) | self._figures_of_the_batch(batch))
+        advantages = advantages_of(batch.chosen, self._estimator)
+        by_group = {id(group): each for group, each in zip(batch.chosen, advantages, strict=True)}
+        of_sampled = [by_group.get(id(group)) for group in batch.sampled]
+        self._journal.add_samples(step, partial(figures.records, batch.sampled, of_sampled), self._session.tokenizer.decode)
+        groups = [group.trajectories for group in batch.chosen]
+        return partial(update_policy, self._session, groups, advantages, self._config)
+
+    def validate(self, step: int) -> dict[str, float]:
+        groups = self._team.workers.wait(self._team.sampler.validate(step))
+        self._journal.folder.write_lines(f"samples/val-{step}.jsonl", figures.records(groups))
+        return figures.validation_figures(groups, self._config.val.passing)
+
+    def _figures_of_the_batch(self, batch: StepBatch) -> dict[str, float]:
+        found: dict[str, float] = {}
+        if self._config.rollout.ahead:
+            newest = self._session.version
+            versions = [each.version for group in batch.chosen for each in group.trajectories]
+            found["staleness"] = newest - min((each for each in versions if each is not None), default=newest)
+        if self._config.algorithm.filter_by:
+            found["groups/rounds"] = batch.rounds
+            found["groups/sampled"] = len(batch.sampled)
+            found["groups/trained"] = len(batch.chosen)
+        if self._config.scoring.drop_rate:
+            found["groups/dropped"] = batch.dropped
+        return found
+
+
+class Supervised:
+    """Trains on the rows' own replies."""
+
+    def __init__(self, session: BaseSession, inputs: Inputs, progress: Progress) -> None:
+        self._session, self._inputs, self.progress = session, inputs, progress
+
+    def prepare(self, step: int) -> Update:
+        first = self.progress.position
+        self.progress = Progress(first + self._inputs.rows_a_step)
+        examples = [self._inputs.example_at(position) for position in range(first, self.progress.position)]
+        return partial(sft.train_step, self._session, self._inputs, examples)
+
+    def validate(self, step: int) -> dict[str, float]:
+        return sft.validation_figures(self._session, self._inputs)

@@ -1,0 +1,278 @@
+"""One's own training loop: sample, compute gradients, step, sync and save, on any layout."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from numbers import Integral, Real
+from typing import Any, Self
+
+import msgspec
+
+from shardwise.config import checks
+from shardwise.errors import CheckpointError, DamagedCheckpointError, InputError, listed
+from shardwise.journal.checkpoints import PROVENANCE
+from shardwise.rl.data.examples import RowReader
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.trajectory import Trajectory
+from shardwise.rl.trainer.messages import PassResult, StepResult
+from shardwise.run import api
+from shardwise.run.groups import Group
+from shardwise.run.inputs import check_answers, needs_prompts, read_inputs
+from shardwise.run.sampler import Order
+from shardwise.run.team import Hooks, Team
+from shardwise.run.workplace import Workplace, open_workplace
+from shardwise.weights.checkpoint import adapter
+
+_COUNTS = "session"
+_OUR_KEYS = (_COUNTS, PROVENANCE)  # in a checkpoint's `extra`
+
+Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
+
+log = logging.getLogger(__name__)
+
+
+class _Counts(msgspec.Struct):
+    """What a session needs, beyond the trainer's state, to go on as if it had not stopped."""
+
+    version: int = 0
+    slots: int = 0  # rows that have been sampled since the last sync; with the version they decide the seeds
+    updates: int = 0
+
+
+class BaseSession:
+    """A trainer and a generator, and all that a loop asks of them. `shardwise train` runs on one."""
+
+    def __init__(self, workplace: Workplace, hooks: Hooks) -> None:
+        self._workplace, self._config, self._inputs = workplace, workplace.config, workplace.inputs
+        self._rows = RowReader(self._config.data)
+        self._counts = _Counts()
+        self._filled = False  # whether the trainer has weights
+        self._unsynced = False  # whether they have changed since the last sync
+        self.step = 0
+        """That of the checkpoint last restored or saved."""
+        self.team = Team(workplace, hooks)
+
+    @property
+    def version(self) -> int:
+        """Of the weights that the generator samples from."""
+        return self._counts.version
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._inputs.facts.tokenizer
+
+    def restore(self) -> dict[str, Any] | None:
+        """Go on from the newest whole checkpoint, and return its `extra`. With none, start from the model's files."""
+        if self._filled:
+            raise InputError("restore must come before a session's other calls")
+        self.team.build()
+        extra = self._restore_newest()
+        if extra is None:
+            self.team.trainer.load()
+        else:
+            self._counts = msgspec.convert(extra.get(_COUNTS, {"version": self.step}), _Counts)
+        self._begin()
+        return None if extra is None else {key: value for key, value in extra.items() if key not in _OUR_KEYS}
+
+    def rollout(
+        self, rows: Iterable[Mapping[str, Any] | str], function: Callable[..., Any] | None = None, n: int | None = None
+    ) -> Future[list[list[Trajectory]]]:
+        """Start to sample `n` scored episodes for each row. The future gives a list of them for each.
+
+        Args:
+            rows: each as a line of a prompt file would be, or just its prompt.
+            function: an async function of a `Policy` and a row, in place of the config's agent. It runs in this process.
+            n: by default `rollout.n`.
+        """
+        n = self._config.rollout.n if n is None else n
+        if not _is_whole(n, least=1):
+            raise InputError(f"rollout: n must be a whole number from 1, not {n!r}")
+        if function is not None and not callable(function):
+            raise InputError(f"rollout: function must be an async function of a policy and a row, not {function!r}")
+        prompted = function is None and needs_prompts(self._config)
+        examples = self._rows.read(rows, prompt_needed=prompted)
+        if prompted:
+            check_answers(self._config, examples)
+        self._fill()
+        counts = self._counts
+        order = Order(examples, int(n), self._inputs.sampling, counts.version, counts.version + 1, counts.slots, function)
+        counts.slots += len(examples)
+        return self.team.sampler.start_all(order, _trajectories_of)
+
+    def forward(self, data: Sequence[Datum], model: str = "policy") -> list[Reals]:
+        """For each datum, its tokens' log-probabilities at `rollout.temperature`, and 0 where the weight is 0.
+
+        `model` is `policy`, or `reference` for the weights that the run began with.
+        """
+        self._fill()
+        with self.team.training():
+            return self.team.trainer.forward(data, model)
+
+    def forward_backward(
+        self, data: Sequence[Datum], loss: str = "ppo", model: str = "policy", *, logprobs: bool = False
+    ) -> PassResult:
+        """Add to the gradient that of the sum of each token's weight times its loss.
+
+        Args:
+            data: with the columns that the loss reads.
+            loss: `ppo`, `gspo`, `cispo`, `sft` or `file.py:function`.
+            model: which to train.
+            logprobs: whether the result also has what `forward` would give.
+        """
+        self._fill()
+        with self.team.training():
+            return self.team.trainer.forward_backward(data, loss, model, logprobs=logprobs)
+
+    def optim_step(self, lr: float | None = None, model: str = "policy") -> StepResult:
+        """Clip the gradient, apply it and clear it. By default `lr` follows the config's schedule, by these calls."""
+        if lr is None:
+            steps = self._inputs.steps
+            lr = self._config.optim.lr_at(min(self._counts.updates + 1, steps), steps)
+        self._fill()
+        with self.team.training(updates=True):
+            result = self.team.trainer.optim_step(lr, model)
+        self._counts.updates += 1
+        self._unsynced = True
+        return result
+
+    def sync(self) -> int:
+        """Hand the trainer's weights to the generator, as the next version. Returns that version."""
+        self._fill()
+        synced = self._after_a_sync()
+        self.team.publish(synced.version)
+        self._counts, self._unsynced = synced, False
+        return synced.version
+
+    def save(self, step: int, extra: Mapping[str, Any] | None = None) -> None:
+        """Save the weights, the optimizer and `extra`, which is plain data, as `checkpoints/step-N`."""
+        if not _is_whole(step, least=0):
+            raise InputError(f"save: step must be a whole number from 0, not {step!r}")
+        if not isinstance(extra, Mapping | None):
+            raise InputError(f"save: extra must be a mapping, not {type(extra).__name__}")
+        if taken := [key for key in _OUR_KEYS if key in (extra or {})]:
+            raise InputError(f"save: extra cannot have the key {listed(taken)}, which a checkpoint uses itself")
+        checkpoints = self._workplace.checkpoints
+        if (newest := max(checkpoints.existing(), default=0)) > step:
+            raise InputError(f"save: step {step} would never be restored, as {checkpoints.path(newest)} comes after it")
+        self._fill()
+        self.begin_saving(int(step), extra or {}, background=self._config.checkpoint.background)
+        checkpoints.prune(None)
+
+    def begin_saving(self, step: int, extra: Mapping[str, Any], *, background: bool) -> None:
+        """Save, with no check of the arguments, and remove no older checkpoint."""
+        workplace, trainer = self._workplace, self.team.trainer
+        workplace.folder.lock.check()
+        # A restored session hands its weights to the generator at once, as this one's next sync would.
+        counts = self._after_a_sync() if self._unsynced else self._counts
+        with self.team.training():
+            provenance = msgspec.structs.replace(workplace.provenance, compute_dtype=trainer.compute_dtype())
+            ours = msgspec.to_builtins({_COUNTS: counts, PROVENANCE: provenance})
+            trainer.finish_saving()
+            workplace.checkpoints.before_save(step)
+            trainer.save(workplace.checkpoints.path(step), {**extra, **ours}, background=background)
+        self.step = step
+        workplace.checkpoints.note_saved()
+
+    def close(self) -> None:
+        """Stop all workers."""
+        self.team.close()
+
+    def _after_a_sync(self) -> _Counts:
+        return _Counts(self._counts.version + 1, 0, self._counts.updates)
+
+    def _fill(self) -> None:
+        """Give the trainer the model's own weights, unless it has some. Every call begins with this."""
+        if self.team.closed:
+            raise InputError("this session has been closed")
+        if self._filled:
+            return
+        if self._workplace.checkpoints.existing():
+            log.warning("%s has checkpoints, which this session ignores, as it did not restore", self._config.run.dir)
+        self.team.build()
+        self.team.trainer.load()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._filled = True
+        self.team.publish(self.version)
+
+    def _restore_newest(self) -> dict[str, Any] | None:
+        """The `extra` of the newest checkpoint that is whole. Damaged ones after it are set aside."""
+        checkpoints, damaged = self._workplace.checkpoints, list[int]()
+        for step, path in reversed(checkpoints.existing().items()):
+            try:
+                extra = self.team.trainer.restore(path)
+            except DamagedCheckpointError as error:
+                log.warning("%s; falling back to the checkpoint before it", error)
+                damaged.append(step)
+                continue
+            log.info("resuming from %s", path)
+            for later in damaged:
+                log.warning("step-%d is kept as %s", later, checkpoints.set_aside(later))
+            self.step = step
+            return extra
+        if damaged:
+            raise CheckpointError(f"no checkpoint is whole; remove {checkpoints.location} to start again")
+        return None
+
+
+class Session(BaseSession):
+    """Starts a trainer and a generator, for a loop of your own. Use it in a `with` block, from one thread.
+
+    Args:
+        config: as for `shardwise.train`, and so are the other arguments. `data.train` is optional.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any] | str | os.PathLike[str],
+        *,
+        reward: Functions | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        environment: type | None = None,
+        rollout: Callable[..., Any] | None = None,
+    ) -> None:
+        with api.as_our_errors("shardwise.Session"), ExitStack() as stack:
+            parsed = stack.enter_context(
+                api.configured(config, reward=reward, tools=tools, environment=environment, rollout=rollout, needs_data=False)
+            )
+            if parsed.run.dry:
+                raise InputError("run.dry is for `shardwise train`; a session always loads the model")
+            checks.check_run_dir(parsed.run.dir)
+            workplace = stack.enter_context(open_workplace(parsed, read_inputs(parsed, "own loop")))
+            super().__init__(workplace, Hooks())
+            stack.enter_context(closing(self.team))
+            self._resources = stack.pop_all()
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of `data.train`, in the form that `rollout` takes."""
+        return [example.as_row(self._config.data.image_column) for example in self._inputs.train]
+
+    def close(self) -> None:
+        """Wait for a save in the background, stop all workers, and free the run folder."""
+        with self._resources.pop_all():
+            if self._filled and self._config.checkpoint.background and not self.team.closed:
+                self.team.finish_saving()
+                self._workplace.checkpoints.prune(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._resources.close()
+        else:
+            self.close()
+
+
+def _is_whole(value: object, *, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _trajectories_of(groups: list[Group | None]) -> list[list[Trajectory]]:
+    return [group.trajectories if group else [] for group in groups]
