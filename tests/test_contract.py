@@ -46,7 +46,16 @@ SIGNATURES = {
     "save": "path * model optimizer scheduler state extra budget background group timeout",
     "restore": "path * model optimizer scheduler state budget group timeout",
 }
-ERRORS = ["ShardwiseError", "InputError", "LayoutError", "CheckpointError", "SyncError", "DeadlineError", "RunError", "LimitError"]
+ERRORS = [
+    "ShardwiseError",
+    "InputError",
+    "LayoutError",
+    "CheckpointError",
+    "SyncError",
+    "DeadlineError",
+    "RunError",
+    "LimitError",
+]
 KEYS = """model.path model.dtype data.train data.val reward run.dir run.steps run.seed run.dry rollout.prompts rollout.n
 rollout.max_new_tokens rollout.temperature optim.lr trainer.ranks trainer.micro_batch_tokens trainer.offload.optimizer
 trainer.offload.params generator.engine generator.replicas generator.tp generator.python sync.mode sync.budget

@@ -5,9 +5,9 @@ from functools import wraps
 import pytest
 import torch
 
+from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.generator.builtin import sampling
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
-from shardwise.rl.trainer.fsdp import learner
 from shardwise.rl.trainer.worker import TrainerWorker
 from shardwise.weights import device
 from shardwise.weights.checkpoint import ties
@@ -60,18 +60,17 @@ def a_forgotten_temperature():
 
 
 def a_mean_of_means():
-    @around(learner.Learner, "_objective")
-    def _(original, self, tokens, batch, *rest):
-        return original(
-            self, tokens, batch._replace(weights=torch.ones_like(batch.weights) / len(batch.weights)), *rest
-        )
+    @around(Objective, "__call__")
+    def _(original, self, logprobs, entropy, ids, sample, columns):
+        weights = torch.ones_like(logprobs) / len(logprobs)
+        return original(self, logprobs, entropy, ids, sample, {**columns, "weights": weights})
 
 
 def a_lost_step_count():
     @around(TrainerWorker, "restore")
     def _(original, self, path):
         extra = original(self, path)
-        for state in self.learner.optimizer.state.values():
+        for state in self.policy.optimizer.state.values():
             state["step"].zero_()
         return extra
 

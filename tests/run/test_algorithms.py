@@ -115,5 +115,8 @@ def test_validation_has_its_own_settings_and_figures_for_each_source(runs, undis
 
 def test_pass_at_k():
     example = type("Example", (), {"source": "s"})
-    groups = [Group(example, "", [Trajectory([], [], reward, "eos") for reward in each], []) for each in ((1, 0, 0, 0), (0, 0, 0, 0.5))]
+    groups = [
+        Group(example, "", [Trajectory([], [], reward, "eos") for reward in each], [])
+        for each in ((1, 0, 0, 0), (0, 0, 0, 0.5))
+    ]
     assert figures_by_source(groups, 1) == {"s/mean@4": 0.1875, "s/pass@1": 0.125, "s/pass@2": 0.25, "s/pass@4": 0.5}

@@ -1,13 +1,17 @@
 import http.server
 import json
+import os
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
 
+from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from tests.support.runs import REWARDS, alive
+from tests.sync.support import until
 
 
 @pytest.mark.parametrize(
@@ -98,25 +102,20 @@ def test_groups_are_dropped_up_to_the_stated_rate(runs):
     assert "failed on 4 of 12 groups, over scoring.drop_rate" in outcome.err
 
 
-def wait_for_a_score_after_each_group():
-    import functools
-    import os
-    from pathlib import Path
+def wait_for_a_score_after_the_first_group():
+    step, ended = BuiltinEngine.step, []
 
-    from shardwise.rl.generator.worker import GeneratorWorker
-    from tests.sync.support import until
-
-    generate = GeneratorWorker.add
-
-    @functools.wraps(generate)
-    def waiting(*arguments):
-        for finished in generate(*arguments):
-            yield finished
+    def waiting(engine):
+        if len(ended) >= 3:
             until(Path(os.environ["PIDS"], "scored").exists, 10)
+        outputs = step(engine)
+        ended.extend(outputs)
+        return outputs
 
-    GeneratorWorker.add = waiting
+    BuiltinEngine.step = waiting
 
 
 def test_a_group_is_scored_while_others_are_generated(runs):
-    outcome = runs.attempt("run", f"reward={REWARDS}:leaves_a_mark", prepare=wait_for_a_score_after_each_group)
+    settings = [f"reward={REWARDS}:leaves_a_mark", "generator.batch=3"]
+    outcome = runs.attempt("run", *settings, prepare=wait_for_a_score_after_the_first_group)
     assert outcome.code == 0, outcome.err

@@ -48,7 +48,9 @@ def follow_plain_transformers(config):
         assert session.restore() is None
         groups = session.rollout(ROWS[:2], n=2).result(60)
         assert [[each.version for each in group] for group in groups] == [[0, 0], [0, 0]]
-        data = [datum for group in groups for sign, each in zip((1, -1), group, strict=True) for datum in each.data(sign)]
+        data = [
+            datum for group in groups for sign, each in zip((1, -1), group, strict=True) for datum in each.data(sign)
+        ]
         for datum, ours in zip(data, session.forward(data), strict=True):
             expected = plain_logprobs(model, datum).detach().numpy() * datum.weights
             np.testing.assert_allclose(ours, expected, atol=1e-5)
@@ -90,9 +92,13 @@ def reinforce(config, until, sync_before_saving):
         extra = session.restore() or {"done": (0, "steps")}
         assert extra.keys() == {"done"} and extra["done"][1:] == ("steps",)
         for step in range(extra["done"][0] + 1, until + 1):
-            trajectories = [each for group in session.rollout(session.rows[3 * step - 3 :][:3]).result(60) for each in group]
+            trajectories = [
+                each for group in session.rollout(session.rows[3 * step - 3 :][:3]).result(60) for each in group
+            ]
             weight = 1 / sum(each.length for each in trajectories)
-            session.forward_backward([datum for each in trajectories for datum in each.data(each.reward, weight=weight)])
+            session.forward_backward(
+                [datum for each in trajectories for datum in each.data(each.reward, weight=weight)]
+            )
             seen.append(([each.reward for each in trajectories], session.optim_step().grad_norm))
             if sync_before_saving:
                 assert session.sync() == step

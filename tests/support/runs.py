@@ -16,9 +16,10 @@ import psutil
 import torch
 
 from shardwise.cli.main import main
+from shardwise.rl.agents import pool
 from shardwise.rl.rewards import scorer
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
-from shardwise.run import launching as backends
+from shardwise.run import launching
 from shardwise.weights.checkpoint import manifest, verify
 from shardwise.weights.checkpoint.load import load
 from tests.support.processes import Process
@@ -45,7 +46,7 @@ class _Forked(ForkedProcess):
 
 def fork_workers():
     multiprocessing.current_process().daemon = False
-    backends.LocalProcess = scorer.LocalProcess = _Forked
+    launching.LocalProcess = scorer.LocalProcess = pool.LocalProcess = _Forked
 
 
 def _main(arguments, scratch, prepare):

@@ -60,7 +60,9 @@ class Reinforcement:
         advantages = advantages_of(batch.chosen, self._estimator)
         by_group = {id(group): each for group, each in zip(batch.chosen, advantages, strict=True)}
         of_sampled = [by_group.get(id(group)) for group in batch.sampled]
-        self._journal.add_samples(step, partial(figures.records, batch.sampled, of_sampled), self._session.tokenizer.decode)
+        self._journal.add_samples(
+            step, partial(figures.records, batch.sampled, of_sampled), self._session.tokenizer.decode
+        )
         groups = [group.trajectories for group in batch.chosen]
         return partial(update_policy, self._session, groups, advantages, self._config)
 

@@ -17,7 +17,7 @@ from shardwise.rl.algorithms.advantages import ESTIMATORS, Estimator
 from shardwise.rl.algorithms.settings import LOSSES, SFT
 from shardwise.rl.workers.preemption import PreemptedError, Preemption
 from shardwise.rl.workers.workers import WorkerLostError
-from shardwise.run import loop, origin
+from shardwise.run import loop, origin, sft
 from shardwise.run.inputs import Inputs
 from shardwise.run.phases import Run
 from shardwise.run.preflight import examine_model
@@ -40,7 +40,8 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
         opening = user_code.episodes.opening if user_code else lambda example: example
     for start in range(0, len(inputs.train), _RENDERED_AT_ONCE):
         examples = list(map(opening, inputs.train[start : start + _RENDERED_AT_ONCE]))
-        for example, text in zip(examples, inputs.texts(examples), strict=True):
+        texts = inputs.texts(examples) if inputs.samples else sft.texts(inputs, examples)
+        for example, text in zip(examples, texts, strict=True):
             yield {"prompt": text, "answer": example.answer}
 
 

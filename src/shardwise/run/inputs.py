@@ -88,7 +88,7 @@ class Inputs:
         """What the model first reads of each; None where an agent decides that."""
         if not needs_prompts(self.config):
             return [None] * len(examples)
-        if self.config.data.overlong.startswith("truncate") and self.samples:
+        if self.config.data.overlong.startswith("truncate"):
             return [prompt.text for prompt in self.prompts(examples, self.sampling)]
         return [self.renderer.text(example) for example in examples]
 

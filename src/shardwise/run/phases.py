@@ -40,7 +40,9 @@ class Run:
         self.finished = session.step
         self._journal.begin_after(self.finished)
         if self._inputs.samples:
-            self.course = Reinforcement(session, self._inputs, self._estimator, self._journal, self.phase, self._progress)
+            self.course = Reinforcement(
+                session, self._inputs, self._estimator, self._journal, self.phase, self._progress
+            )
         else:
             self.course = Supervised(session, self._inputs, self._progress)
         return self.finished

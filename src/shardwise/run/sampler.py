@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from shardwise.base import threads
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
-from shardwise.rl.agents.pool import Ask, EpisodeFailedError, EpisodePool
+from shardwise.rl.agents.pool import EpisodeFailedError, EpisodePool
 from shardwise.rl.algorithms.weighting import overlong_shaping
 from shardwise.rl.data.examples import Example
 from shardwise.rl.records.arrays import as_ids
@@ -27,6 +27,8 @@ from shardwise.run.inputs import Inputs, check_answers
 _LEAST_GROUPS_FOR_A_RATE = 100
 
 Result = TypeVar("Result")
+Ask = Callable[[Sequence[Request], int | None], Sequence[Future[Response]]]
+"""`Generator.submit`."""
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +91,9 @@ class Sampler:
     def check_drops(self, dropped: int, groups: int) -> None:
         """Raise if too many of so many groups have been dropped."""
         if dropped > self._config.scoring.drop_rate * max(groups, _LEAST_GROUPS_FOR_A_RATE):
-            raise RunError(f"the reward or the agent has failed on {dropped} of {groups} groups, over scoring.drop_rate")
+            raise RunError(
+                f"the reward or the agent has failed on {dropped} of {groups} groups, over scoring.drop_rate"
+            )
 
     def close(self) -> None:
         self._loop.close()
@@ -105,7 +109,9 @@ class Sampler:
             return self._begin_replies(order, seeds)
         begun = []
         for example, of_row in zip(order.examples, seeds, strict=True):
-            episodes = [self._episodes.submit(example, seed, order.sampling, self._ask, order.function) for seed in of_row]
+            episodes = [
+                self._episodes.submit(example, seed, order.sampling, self._ask, order.function) for seed in of_row
+            ]
             begun.append(_Begun(example, episodes=episodes))
         return begun
 

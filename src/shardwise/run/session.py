@@ -1,12 +1,11 @@
 """One's own training loop: sample, compute gradients, step, sync and save, on any layout."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Self
 
 import msgspec
@@ -25,7 +24,6 @@ from shardwise.run.inputs import check_answers, needs_prompts, read_inputs
 from shardwise.run.sampler import Order
 from shardwise.run.team import Hooks, Team
 from shardwise.run.workplace import Workplace, open_workplace
-from shardwise.weights.checkpoint import adapter
 
 _COUNTS = "session"
 _OUR_KEYS = (_COUNTS, PROVENANCE)  # in a checkpoint's `extra`
@@ -85,7 +83,7 @@ class BaseSession:
 
         Args:
             rows: each as a line of a prompt file would be, or just its prompt.
-            function: an async function of a `Policy` and a row, in place of the config's agent. It runs in this process.
+            function: an async function of a `Policy` and a row, in place of the config's agent. It runs here.
             n: by default `rollout.n`.
         """
         n = self._config.rollout.n if n is None else n
@@ -99,7 +97,9 @@ class BaseSession:
             check_answers(self._config, examples)
         self._fill()
         counts = self._counts
-        order = Order(examples, int(n), self._inputs.sampling, counts.version, counts.version + 1, counts.slots, function)
+        order = Order(
+            examples, int(n), self._inputs.sampling, counts.version, counts.version + 1, counts.slots, function
+        )
         counts.slots += len(examples)
         return self.team.sampler.start_all(order, _trajectories_of)
 
@@ -238,7 +238,9 @@ class Session(BaseSession):
     ) -> None:
         with api.as_our_errors("shardwise.Session"), ExitStack() as stack:
             parsed = stack.enter_context(
-                api.configured(config, reward=reward, tools=tools, environment=environment, rollout=rollout, needs_data=False)
+                api.configured(
+                    config, reward=reward, tools=tools, environment=environment, rollout=rollout, needs_data=False
+                )
             )
             if parsed.run.dry:
                 raise InputError("run.dry is for `shardwise train`; a session always loads the model")

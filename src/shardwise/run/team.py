@@ -83,7 +83,7 @@ class Team:
         self.trainer.build()
 
     def training(self, *, updates: bool = False) -> AbstractContextManager[None]:
-        """Goes around any use of the trainer, which may have to get its device back. `updates` if its weights change."""
+        """Goes around any use of the trainer, which may need its device back. `updates` if its weights change."""
         return self._sampling.refit.training(updates=updates) if self._sampling else nullcontext()
 
     def publish(self, version: int) -> None:

@@ -132,7 +132,7 @@ class _Trial:
         return _Undisturbed([first, second], probed, gradient, weights, gaps, rise, exact)
 
     def _sample(self, team: Team, version: int) -> Groups:
-        """Publish the trainer's weights, and sample the longest prompts, which give a prefix cache something to keep."""
+        """Publish the trainer's weights, and sample the longest prompts, so that a prefix cache keeps something."""
         count = max(_PROMPTS, self._config.generator.replicas)
         examples = sorted(self._inputs.train[:1024], key=lambda each: -len(str(each.prompt)))[:count]
         team.publish(version)

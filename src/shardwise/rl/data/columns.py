@@ -61,7 +61,9 @@ def choose(source: str, rows: list[dict[str, Any]], settings: DataSettings, *, p
     def find_one(what: str, usual: str) -> str | None:
         wanted: str = getattr(settings, f"{what}_column")
         others = _USUAL_NAMES[usual] if wanted == usual else ()
-        return find(what, f"data.{what}_column", wanted, others, needed=wanted != usual or (what == "prompt" and prompt_needed))
+        return find(
+            what, f"data.{what}_column", wanted, others, needed=wanted != usual or (what == "prompt" and prompt_needed)
+        )
 
     prompt = find_one("prompt", "prompt")
     variables = {}

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from types import Iterable, MappingProxyType
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardwise.base.text import encodable
