@@ -140,7 +140,7 @@ async def _read_body(request: Request) -> bytearray:
 
 async def _reply_while_connected(request: Request, policy: "Policy", asked: forms.ChatRequest) -> "Reply":
     """Sample the reply, but abort it if the client leaves: a reply that no agent saw must not be trained on."""
-    chat = policy.chat(asked.messages, tools=asked.tools, max_tokens=asked.token_limit, stop=asked.stop)
+    chat = policy.chat(asked.messages, tools=asked.tools or [], max_tokens=asked.token_limit, stop=asked.stop)
     replying = threads.start_task("gateway-reply", chat, errors_to=threads.RESULT)
     # After the body, all that a request can receive is the end of its connection.
     leaving = threads.start_task("gateway-client", request.receive(), errors_to=threads.RESULT)
