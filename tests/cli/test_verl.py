@@ -64,6 +64,17 @@ def test_full_determinism(part):
     assert not config_of(f"~.{part}.full_determinism=False").run.deterministic
 
 
+def test_multi_turn(tmp_path):
+    tools = f"~.rollout.multi_turn.tool_config_path={tmp_path}/t.yaml ~.rollout.multi_turn.max_parallel_calls=2"
+    assert config_of(tools) == config_of("~.rollout.multi_turn.enable=True") == config_of("")
+    agent = config_of(f"{tools} ~.rollout.multi_turn.enable=True ~.rollout.multi_turn.max_user_turns=3").agent
+    options = {"tool_config_path": f"{tmp_path}/t.yaml", "max_parallel_calls": 2}
+    assert (agent.tools, agent.max_turns) == (["verl"], 4)
+    assert agent.kwargs == {**options, "default_agent_loop": "single_turn_agent"}
+    agent = config_of(f"{tools} ~.rollout.agent.default_agent_loop=tool_agent ~.rollout.agent.num_workers=2").agent
+    assert (agent.kwargs["default_agent_loop"], agent.max_turns, agent.workers) == ("tool_agent", 512, 2)
+
+
 def test_values_as_hydra_reads_them():
     config = config_of(
         "data.train_files=['a.parquet',b.parquet] trainer.experiment_name=0527 ~.actor.optim.betas=[0.9,0.95] "
@@ -81,6 +92,7 @@ def test_values_as_hydra_reads_them():
         ("algorithm.adv_estimator=gae", "needs a critic"),
         ("algorithm.use_kl_in_reward=True", "is refused: KL goes in the loss"),
         ("~.rollout.top_p=0.9", "could not reproduce such a distribution"),
+        ("~.rollout.agent.default_agent_loop=react", "shardwise has single_turn_agent, tool_agent"),
         ("~.actor.optim.lrr=1", "did you mean actor_rollout_ref.actor.optim.lr?"),
         ("~.actor.ppo_mini_batch_size=100", "must divide data.train_batch_size=1024"),
         ("~.actor.use_kl_loss=maybe", "must be True or False"),

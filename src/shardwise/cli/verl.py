@@ -9,7 +9,6 @@ from shardwise.cli.from_verl.translate import translate
 from shardwise.cli.train import run_config
 from shardwise.config import checks, parsing, paths, schema
 from shardwise.errors import InputError
-from shardwise.journal.checkpoints import on_disk
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from shardwise.journal.checkpoints import CHECKPOINTS
+    from shardwise.journal.checkpoints import has_checkpoints
 
     given = Arguments(options.settings)
     values = paths.resolve(parsing.read_mapping(translate(given)), Path())
@@ -32,7 +31,8 @@ def run(options: argparse.Namespace) -> None:
     if options.print_config:
         print(schema.as_yaml(values), end="")
         return
-    if given.values.get("trainer.resume_mode") == "disable" and on_disk(Path(config.run.dir, CHECKPOINTS)):
+    must_be_new = given.values.get("trainer.resume_mode") == "disable"
+    if must_be_new and has_checkpoints(config.checkpoint, Path(config.run.dir)):
         raise InputError(f"trainer.resume_mode=disable, but {config.run.dir} has checkpoints; choose another folder")
     config = parsing.build(values | _for_this_machine(values))
     checks.check_surroundings(config)

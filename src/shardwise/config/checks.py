@@ -13,6 +13,7 @@ from shardwise.base.plugins import passed_from_python
 from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError
+from shardwise.rl.agents.settings import VERL
 from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES, SFT
 from shardwise.rl.data.settings import DATASET_PREFIX
 from shardwise.rl.rewards import verl
@@ -36,8 +37,8 @@ def check_settings(config: Config) -> None:
         "algorithm.filter_by needs a rollout.n above 1, as a group of one never varies": algorithm.filter_by
         and rollout.n == 1,
         f"{' and '.join(config.agent.named)} exclude each other; set only one": len(config.agent.named) > 1,
-        "agent.kwargs needs agent.environment or agent.rollout": config.agent.kwargs
-        and not (config.agent.environment or config.agent.rollout),
+        "agent.kwargs needs agent.environment, agent.rollout or agent.tools=verl": config.agent.kwargs
+        and not (config.agent.environment or config.agent.rollout or config.agent.tools == [VERL]),
         "algorithm.loss=sft samples nothing, so it takes no agent": algorithm.loss == SFT and config.agent.named,
         "val.every is set, but data.val is not": config.val.every and not config.data.val,
         "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
@@ -64,6 +65,8 @@ def check_settings(config: Config) -> None:
     _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
     _check_function("algorithm.loss", algorithm.loss, (*LOSSES, SFT))
     for key, references in config.agent.named.items():
+        if key == "agent.tools" and references == [VERL]:
+            continue
         for reference in references:
             if ":" not in reference and not reference.startswith("<"):
                 form = "file.py:Class" if key == "agent.environment" else "file.py:function"

@@ -14,7 +14,7 @@ from shardwise.config import schema
 from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, listed
-from shardwise.journal.checkpoints import CHECKPOINTS, on_disk
+from shardwise.journal.checkpoints import has_checkpoints
 from shardwise.journal.folder import CONFIG, ORIGIN, RunFolder
 from shardwise.rl.model import files
 from shardwise.run import base_model, fingerprints
@@ -113,7 +113,7 @@ def read(run: Path) -> Origin | None:
 
 
 def is_resuming(config: Config) -> bool:
-    return bool(on_disk(Path(config.run.dir, CHECKPOINTS)))
+    return has_checkpoints(config.checkpoint, Path(config.run.dir))
 
 
 def locate_model(config: Config, *, weights: bool) -> Path:

@@ -23,6 +23,10 @@ NO_EFFECT = {
     "generation is always by whole requests, and scored as it goes": """
         ~.rollout.mode ~.rollout.agent.num_workers ~.rollout.disable_log_stats trainer.use_v1 transfer_queue.*
         algorithm.filter_groups.max_inflight_gen_batches reward_model.launch_reward_fn_async""",
+    "the tokens that were sampled are always those that are trained on": """
+        ~.rollout.multi_turn.use_inference_chat_template ~.rollout.multi_turn.tokenization_sanity_check_mode""",
+    "tools are those of `multi_turn`, and a row gives its `tools_kwargs` if it has any": """
+        data.tool_config_path data.function_tool_path data.need_tools_kwargs""",
     "vLLM is the engine": "~.rollout.engine_kwargs.sglang.* ~.rollout.engine_kwargs.trtllm.*",
     "remote code is never run; a model that needs it is refused": "*.trust_remote_code",
     "dropout is always off": "~.model.override_config.*drop*",
@@ -60,7 +64,8 @@ ONLY = {
     "~.rollout.do_sample": ((True,), "training needs samples"),
     "~.rollout.ignore_eos": (_OFF, "a response ends at its end token"),
     "~.rollout.logprobs_mode": (("processed_logprobs",), "the log-probabilities must be those that were sampled from"),
-    "~.rollout.multi_turn.enable": (_OFF, "rollouts have one turn"),
+    "~.rollout.agent.agent_loop_config_path": (_OFF, "write the loop as a function, and pass shardwise.agent.rollout"),
+    "~.rollout.agent.custom_async_server.*": (_OFF, "the run's own generator answers every call"),
     "~.rollout.over_sample_rate": ((0,), "no request is abandoned"),
     "~.rollout.*_parallel_size": ((1,), "a replica of the generator has only tensor parallelism"),
     "~.actor.optim.optimizer": (("AdamW",), "the optimizer is AdamW"),

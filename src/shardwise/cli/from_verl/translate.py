@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.cli.from_verl.arguments import Arguments
 from shardwise.cli.from_verl.keys import NO_EFFECT, ONLY
+from shardwise.cli.from_verl.multi_turn import translate_multi_turn
 from shardwise.errors import InputError, listed
 from shardwise.rl.rewards import verl as verl_reward
 
@@ -30,6 +31,7 @@ def translate(given: Arguments) -> Values:
     values = _data(given)
     values |= _algorithm(given, values["rollout.prompts"], values["rollout.n"])
     values |= _reward(given, values["rollout.max_new_tokens"])
+    values |= translate_multi_turn(given, values["rollout.max_new_tokens"])
     values |= _optimizer(given) | _model(given) | _run(given, validates=bool(values["data.val"]))
     values |= _layout(given, values["data.max_prompt_tokens"] + values["rollout.max_new_tokens"])
     _account_for_the_rest(given)

@@ -10,8 +10,9 @@ from shardwise.rl.agents.environments import Environments
 from shardwise.rl.agents.episode import Episode
 from shardwise.rl.agents.orders import Description
 from shardwise.rl.agents.policy import Policy
-from shardwise.rl.agents.settings import AgentSettings
+from shardwise.rl.agents.settings import VERL, AgentSettings
 from shardwise.rl.agents.tools import Toolbox, schemas_of
+from shardwise.rl.agents.verl import ToolLoop
 from shardwise.rl.records import results
 from shardwise.rl.records.results import Score
 
@@ -24,6 +25,9 @@ class Agent(NamedTuple):
 def load(settings: AgentSettings) -> Agent:
     """The config's agent. Whatever could never run is refused."""
     ((key, references),) = settings.named.items()
+    if settings.tools == [VERL]:
+        loop = ToolLoop(settings.kwargs)
+        return Agent(lambda episode, *_: loop.play(episode), Description(loop.schemas))
     if settings.tools:
         found = plugins.load_each(key, references, "function", plugins.are_functions)
         return _with_tools([tool for each in found for tool in ([each] if callable(each) else each)])

@@ -75,7 +75,8 @@ class Episode:
         self.loop = asyncio.get_running_loop()
         self.tool_calls = self.tool_errors = 0
         self.limit: str | None = None  # as a stop reason, once a call has met one
-        self.state: dict[str, Any] | None = None  # of an environment of TRL's kind, at its end
+        self.state: dict[str, Any] | None = None  # of an environment of TRL's kind, or of verl's tools, at its end
+        self.completion: str | None = None  # what the reward scores, if that is not the last reply
         self.ended = False
         self._seed, self._generate = seed, generate
         self._tree, self._turns = Tree(), 0
@@ -114,7 +115,7 @@ class Episode:
             messages.for_record(last.messages),
             None if score is None else score.total,
             self.limit or last.stop_reason,
-            last.text,
+            last.text if self.completion is None else self.completion,
             {} if score is None else score.parts,
             self.tool_calls,
             self.tool_errors,

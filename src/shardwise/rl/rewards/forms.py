@@ -74,7 +74,9 @@ class Caller:
         if self._offer is None:
             return frozenset(["messages"] if self._takes_messages else [])
         if self._offer is _as_verl:
-            return frozenset(["messages"])
+            return frozenset(["messages", "state"])
+        if self._offer is _as_verl_batch:
+            return frozenset(["state"])
         if self._offer != self._as_trl:
             return frozenset()
         fields = {"completions": "messages", "completion_ids": "tokens", _ENVIRONMENTS: "state"}
@@ -143,8 +145,8 @@ def _as_batch(samples: Samples) -> dict[str, Any]:
 
 
 def _as_verl(samples: Samples) -> dict[str, Any]:
-    extra = _extra_info(samples.row)
     completion, turns = samples.completions[0], 2
+    extra = _extra_info(samples.row, completion)
     if completion.of_agent:  # verl counts the prompt, each reply, and what answers each but the last
         turns = 2 * sum(message["role"] == "assistant" for message in completion.messages or ())
     extra.update(num_turns=turns, rollout_reward_scores={})
@@ -162,9 +164,11 @@ def _as_verl_batch(samples: Samples) -> dict[str, Any]:
         "data_sources": [samples.source] * count,
         "solution_strs": samples.texts,
         "ground_truths": [samples.row.get("answer")] * count,
-        "extra_infos": [_extra_info(samples.row)] * count,
+        "extra_infos": [_extra_info(samples.row, completion) for completion in samples.completions],
     }
 
 
-def _extra_info(row: Mapping[str, Any]) -> Any:
-    return values.structured(row.get("extra_info")) or {}
+def _extra_info(row: Mapping[str, Any], completion: Completion) -> Any:
+    """The row's, with what verl's tools left in this episode."""
+    extra = values.structured(row.get("extra_info")) or {}
+    return {**extra, **completion.state} if completion.state else extra
