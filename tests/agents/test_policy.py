@@ -183,7 +183,16 @@ def test_a_result_that_is_no_reward_fails_the_episode(stage, result):
 def test_a_call_that_is_spelled_otherwise_than_the_template_would_does_not_fork(stage, by_template):
     on = stage()
     if by_template:
-        on.tokenizer.response_template = trl.chat_template_utils.qwen3_template | {"start_anchor": "assistant: "}
+        on.tokenizer.response_template = {
+            "start_anchor": "assistant: ",
+            "fields": {
+                "tool_calls": {
+                    **{"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"},
+                    "transform": {"type": "function", "function": "{content}"},
+                },
+                "content": {"close": "<end>", "content": "text"},
+            },
+        }
     reply = 'so<tool_call>{ "arguments":{"a":1.50},"name":"f"}</tool_call>'
     trajectory = on.play(talk(2, lambda message: ChatCompletionMessage(**message)), reply)
     assert (len(trajectory.leaves), trajectory.tool_calls, on.read().count(reply)) == (1, 2, 1)

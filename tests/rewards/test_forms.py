@@ -1,5 +1,6 @@
 import functools
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -7,10 +8,13 @@ from trl import rewards as by_trl
 
 from shardwise import InputError
 from shardwise.rl.data import values
+from shardwise.rl.data.examples import Example
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.messages import Completion, Moment, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.scorer import Scorer
 from shardwise.rl.rewards.settings import ScoringSettings
 from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
+from shardwise.rl.workers.remote import Remote
 
 ROW = {"prompt": [{"role": "user", "content": "q"}], "answer": 3, "extra_info": {"level": 2}}
 NAN = float("nan")
@@ -25,6 +29,50 @@ def outcomes_of(worker, completions, row=ROW, source="sums"):
     while len(found) < len(tasks):
         found += worker.score([], {})
     return [s for each in sorted(found, key=lambda each: each.task) for s in each.scores or [each.failure]]
+
+
+EPISODE = [
+    *ROW["prompt"],
+    {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 4}'}}]},
+    {"role": "tool", "content": "5"},
+    {"role": "assistant", "content": "5"},
+]
+
+
+def with_messages(completion, row, messages):
+    return len(messages)
+
+
+def with_a_default(completion, row, messages=()):
+    return len(messages)
+
+
+def as_trl_with_tools(completions, completion_ids, **given):
+    calls = [call["function"]["arguments"]["a"] for message in completions[0] for call in message.get("tool_calls", ())]
+    return [sum(calls) + sum(completion_ids[0]) + sum(each.count for each in given.get("environments", ()))]
+
+
+@pytest.mark.parametrize(
+    ("function", "reads", "single", "of_agent"),
+    [
+        ("none", set(), 0, 0),
+        (lambda completion, row: 1, set(), 1, 1),
+        (with_messages, {"messages"}, 4, 4),
+        (with_a_default, {"messages"}, 0, 4),
+        (as_trl_with_tools, {"messages", "tokens", "state"}, 20, 324),
+    ],
+)
+def test_a_function_is_sent_what_it_reads_of_an_episode(monkeypatch, function, reads, single, of_agent):
+    monkeypatch.setitem(passed_from_python, "f", function)
+    sent, send = [], Remote.stream
+    monkeypatch.setattr(Remote, "stream", lambda *given: sent.extend(given[2]) or send(*given))
+    with closing(Scorer("none" if function == "none" else "f", ScoringSettings(), 60)) as scorer:
+        for states, total in ((None, single), ([{"count": 300}], of_agent)):
+            example, tokens = Example("row 1", ROW["prompt"], None, {}), [np.array([20], np.int32)]
+            (scores,) = scorer.submit(example, ["5"], tokens, Moment(), [EPISODE], states)
+            assert scores.result(60)[0].total == total
+    last = sent[-1].completions[0]
+    assert {name for name in ("messages", "tokens", "state") if getattr(last, name) is not None} == reads
 
 
 @pytest.fixture

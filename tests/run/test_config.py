@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from shardwise import InputError
+from shardwise.base.plugins import passed_from_python
 from shardwise.config.parsing import build, parse, read_arguments
 from shardwise.rl.workers.placement import place
+from shardwise.run.api import configured
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICKSTART = str(EXAMPLES / "quickstart.yaml")
@@ -95,6 +97,35 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
     with pytest.raises(InputError) as refusal:
         parse([str(tmp_path / "c.yaml")])
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["agent.tools=a.py:f", "agent.rollout=a.py:g"], "agent.tools and agent.rollout exclude each other"),
+        (["agent.environment=Game"], "agent.environment: 'Game' is not of the form file.py:Class"),
+        ([f"agent.tools={__file__}:f,gone.py:f"], "agent.tools: there is no file gone.py"),
+        (["agent.rollout=<f>"], "agent.rollout: <f> was passed from Python; pass it again"),
+        (["agent.kwargs.level=2"], "agent.kwargs needs"),
+        (["data.train=[]"], "data.train must be set"),
+        (["sync.url=file:///tmp/x", "sync.relay=true"], "sync.url makes no connection"),
+    ],
+)
+def test_keys_that_cannot_work_together_are_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        parse(["model.path=org/name", f"data.train={__file__}", *arguments])
+
+
+def test_objects_are_named_in_the_config_for_as_long_as_it_is_used():
+    given = {"model.path": "org/name", "agent": {"tools": [len, f"{__file__}:f"]}, "reward": len}
+    with configured(given, needs_data=False) as config:
+        assert (config.agent.tools, config.reward) == (["<len>", f"{__file__}:f"], "<len 2>")
+        with configured(given, tools=[abs, min], reward=max, needs_data=False) as other:
+            assert [passed_from_python[name] for name in (*other.agent.tools, other.reward)] == [abs, min, max]
+        assert list(passed_from_python) == ["<len>", "<len 2>"]
+    assert not passed_from_python
+    with pytest.raises(InputError, match="environment= takes a class"), configured(given, environment="game.py:Game"):
+        pass
 
 
 def test_a_typo_is_answered_without_importing_torch():

@@ -6,7 +6,7 @@ from shardwise import InputError
 from shardwise.config import parsing
 from shardwise.errors import refuse_url
 
-KEYS = "run.dir trainer.offload.dir model.path data.train data.val data.template generator.python reward algorithm.loss"
+KEYS = "run.dir trainer.offload.dir data.train data.val data.template generator.python reward algorithm.loss"
 
 
 @pytest.mark.parametrize("key", KEYS.split())

@@ -19,7 +19,7 @@ from shardwise.rl.data.settings import DATASET_PREFIX
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.builtin import BUILT_IN
 from shardwise.serving import checks as vllm_checks
-from shardwise.weights import store
+from shardwise.weights.store import is_url
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -79,7 +79,7 @@ def check_model_path(config: Config) -> None:
     path = config.model.path
     if os.path.isdir(os.path.join(config.run.dir, BASE_MODEL)):  # the run that it names may have been deleted
         return
-    if not os.path.isdir(path) and not _HUB_NAME.fullmatch(path):
+    if not (is_url(path) or os.path.isdir(path) or _HUB_NAME.fullmatch(path)):
         raise InputError(f"model.path: there is no folder {path}")
 
 
@@ -127,9 +127,6 @@ def check_surroundings(config: Config) -> None:
             if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
                 raise InputError(f"{key}: {source} is a pipe or a device; a run reads its prompts from a file")
     check_model_path(config)
-    for key, url in (("checkpoint.url", config.checkpoint.url), ("sync.url", config.sync.url)):
-        if url:
-            store.check_url(url, key)
     if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
         raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
     if config.scoring.kwargs and config.reward in BUILT_IN:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import InputError, refuse_url
+from shardwise.weights.store import check_url, is_url
 
 FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss", "agent.tools", "agent.environment", "agent.rollout")
 BASE_MODEL = "base-model"  # in the run folder: what was made of a `model.path` that is a run or a checkpoint
@@ -35,6 +36,9 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
     resolved = dict(values)
     for name, value in values.items():
         if value is None:
+            continue
+        if name in ("checkpoint.url", "sync.url") or (name == "model.path" and is_url(value)):
+            check_url(value, name)
             continue
         if name in (*_INPUT_KEYS, *_OUTPUT_KEYS):
             for text in value if isinstance(value, list) else [value]:

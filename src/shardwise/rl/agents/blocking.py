@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import queue
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,11 @@ from shardwise.rl.agents.board import Board, current_episode
 _Call = tuple[Callable[[], Any], int, "Future[Any]"]
 
 
-class Threads(ThreadPoolExecutor):
+class Threads(threads.Pool):
     """A new thread for each call. As a loop's default executor, it serves `asyncio.to_thread` too."""
 
     def __init__(self, board: Board) -> None:
-        super().__init__(1)
+        super().__init__("blocking", 1, errors_to=threads.RESULT)
         self.board = board
         self.under_way: set[tuple[int, Future[Any]]] = set()
 

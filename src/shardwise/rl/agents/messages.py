@@ -152,12 +152,13 @@ def checked(given: Any) -> Conversation:
     message.setdefault("content", "")
     if message["role"] == "developer":
         message["role"] = "system"
-    (message,) = conversations.read([message], "the conversation")
+    message = conversations.read_message(message, "the conversation")
     for function in _called_functions(message):
-        arguments = function.pop("arguments", None) or {}  # last, as a template may print the keys in their order
+        name, arguments = function.get("name"), function.get("arguments") or {}
         with contextlib.suppress(ValueError, RecursionError):  # arguments that are not JSON stay text
             arguments = plain(json.loads(arguments)) if isinstance(arguments, str) else arguments
-        function["arguments"] = arguments
+        function.clear()  # clients add keys and reorder them, and a template may print them all
+        function.update(name=name, arguments=arguments)
     return Conversation([message], tuple(pictures))
 
 

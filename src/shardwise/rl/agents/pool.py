@@ -27,7 +27,7 @@ from shardwise.rl.workers.retries import retry_delay
 from shardwise.rl.workers.workers import Workers
 
 _WATCH_SECONDS = 0.1
-_LONGEST_TICK_SECONDS = 1.0  # after a longer one, this process was suspended
+_LONGEST_TICK_SECONDS = 1.0
 _CLOSING_SECONDS = 30.0
 _MOST_FAILED_STARTS = 3
 
@@ -36,6 +36,19 @@ log = logging.getLogger(__name__)
 
 class EpisodeFailedError(RunError):
     """On one row, after all its tries."""
+
+
+class _Clock:
+    """Seconds for which this process has run. A job that is suspended does not find all its deadlines passed."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def now(self) -> float:
+        read_at = time.monotonic()
+        self._seconds += min(read_at - self._read_at, _LONGEST_TICK_SECONDS)
+        self._read_at = read_at
+        return self._seconds
 
 
 class EpisodePool:
@@ -62,7 +75,7 @@ class EpisodePool:
         self._end: ShardwiseError | None = None
         self._thread: threads.Job[None] | None = None
 
-        self._now = 0.0
+        self._clock = _Clock()
         self._numbers = itertools.count(1)
         self._waiting: list[Assignment] = []
         self._suspects: deque[list[Assignment]] = deque()
@@ -132,12 +145,12 @@ class EpisodePool:
                 outcome.set_exception(self._end)
 
     def _serve(self) -> None:
-        watched = time.monotonic()
+        watched = 0.0
         try:
             while not self._end:
                 self._workers.failures.check()
-                if (passed := time.monotonic() - watched) >= _WATCH_SECONDS:
-                    self._now, watched = self._now + min(passed, _LONGEST_TICK_SECONDS), watched + passed
+                if self._clock.now() - watched >= _WATCH_SECONDS:
+                    watched = self._clock.now()
                     for station in list(self._stations):
                         self._watch(station)
                 self._deal()
@@ -158,9 +171,9 @@ class EpisodePool:
         for assignment in waiting:
             if assignment.outcome.done():
                 continue
-            station = self._station_for(assignment) if assignment.not_before <= self._now else None
+            station = self._station_for(assignment) if assignment.not_before <= self._clock.now() else None
             if station:
-                station.begin(next(self._numbers), assignment, self._now)
+                station.begin(next(self._numbers), assignment, self._clock.now())
             else:
                 self._waiting.append(assignment)
         self._try_suspects()
@@ -186,7 +199,7 @@ class EpisodePool:
             self._close(self._trial)
         elif self._trial.venue.ready:
             for assignment in self._suspects.popleft():
-                self._trial.begin(next(self._numbers), assignment, self._now)
+                self._trial.begin(next(self._numbers), assignment, self._clock.now())
 
     def _watch(self, station: Station) -> None:
         if not station.venue.ready:
@@ -194,7 +207,7 @@ class EpisodePool:
             return
         self._failed_starts = 0
         station.relay()  # what it said before it died still counts
-        if loss := station.watch(self._now):
+        if loss := station.watch(self._clock.now()):
             self._replace(station, loss)
         elif station.retired and station is not self._local:
             self._withdraw(station)
@@ -203,7 +216,7 @@ class EpisodePool:
                 self._close(station)
 
     def _watch_start(self, station: Station) -> None:
-        if self._now - station.opened_at > self._start_timeout:
+        if self._clock.now() - station.opened_at > self._start_timeout:
             raise RunError(f"{station.venue.name} took over {self._start_timeout:g} s to start (launch.timeout)")
         if ending := station.venue.ending():
             self._failed_starts += 1
@@ -234,7 +247,7 @@ class EpisodePool:
         elif apart:
             self._suspects.append([assignment])
         else:
-            assignment.not_before = self._now + retry_delay(assignment.failures)
+            assignment.not_before = self._clock.now() + retry_delay(assignment.failures)
             self._waiting.append(assignment)
 
     def _start_regular(self, number: int) -> InWorker:
@@ -243,7 +256,7 @@ class EpisodePool:
         return venue
 
     def _open_station(self, venue: Venue) -> Station:
-        self._stations.append(Station(venue, self._settings.timeout, self._now, self._fail, self._workers.wake))
+        self._stations.append(Station(venue, self._settings.timeout, self._clock.now(), self._fail, self._workers.wake))
         return self._stations[-1]
 
     def _withdraw(self, station: Station) -> None:

@@ -108,7 +108,7 @@ class Runner:
         return trajectory
 
     async def _generate(self, number: int, running: _Running, turn: int, request: Request) -> Response:
-        reply = running.awaited[turn] = self._loop.create_future()
+        reply = running.awaited[turn] = asyncio.Future[Response]()
         self._tell(Asked(number, turn, request))
         del request  # the tree has its tokens
         try:

@@ -37,7 +37,8 @@ def _described(tool: Callable[..., Any]) -> dict[str, Any]:
 
     inner, bound = tool, set[str]()
     while isinstance(inner, partial):
-        inner, bound = inner.func, bound | inner.keywords.keys()
+        bound.update(inner.keywords)
+        inner = inner.func
     signature = inspect.signature(tool, eval_str=True)
     parameters = [
         each

@@ -131,8 +131,8 @@ class Station:
             if current.assignment and current.assignment.outcome.done():
                 self._abandon(number)
         if (steps := self.venue.board.steps) != self._steps or not self.tries:
+            self._end_overdue(self._stepped_at, now)
             self._steps, self._stepped_at = steps, now
-            self._end_overdue(now)
         elif now - self._stepped_at > _HELD_UP_SECONDS:
             return self._held_up(now)
         return None
@@ -183,8 +183,9 @@ class Station:
         _withdraw(self.tries[number])
         self._orders.append(Abandon(number))
 
-    def _end_overdue(self, now: float) -> None:
-        for number in [number for number, current in self.tries.items() if current.deadline < now]:
+    def _end_overdue(self, by: float, now: float) -> None:
+        """`by` is a time since which the loop has taken a step, so that no other episode kept these from ending."""
+        for number in [number for number, current in self.tries.items() if current.deadline < by]:
             if assignment := self.tries[number].assignment:
                 self._abandon(number)
                 self.tries[number].deadline = now + _LETTING_GO_SECONDS

@@ -98,7 +98,7 @@ class InThisProcess:
         self._runner = self._loop.submit(make_runner()).result()  # nothing else has the loop yet
 
     def send(self, orders: list[Order], agents: Mapping[int, Agent]) -> None:
-        self._loop.loop.call_soon_threadsafe(self._runner.obey, orders, agents.__getitem__)
+        self._loop.loop.call_soon_threadsafe(self._obey, orders, agents)
 
     def has_news(self) -> bool:
         return bool(self._news)
@@ -113,9 +113,20 @@ class InThisProcess:
         return self.board.on_the_loop()
 
     def stop(self) -> None:
+        """A loop that is held up is not waited for."""
+        closing = threads.start("loop-closer", self._close, errors_to=self._workers.failures)
+        closing.join(0 if self.holders() else _CLOSING_SECONDS)
+        self.board.close()
+
+    def _obey(self, orders: list[Order], agents: Mapping[int, Agent]) -> None:
+        try:
+            self._runner.obey(orders, agents.__getitem__)
+        except Exception as error:  # the loop would only log it
+            self._workers.failures.record("episode-loop", error)
+
+    def _close(self) -> None:
         concurrent.futures.wait([self._loop.submit(self._runner.close())], _CLOSING_SECONDS)
         self._loop.close()
-        self.board.close()
 
     def _tell(self, news: News) -> None:
         self._news.append(news)

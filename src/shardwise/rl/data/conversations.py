@@ -36,7 +36,7 @@ def read(cell: object, what: str) -> str | Messages:
         cell = found
     if not isinstance(cell, list):
         raise InputError(f"{what} must be a string, or messages with a role and content")
-    return [_message(each, what) for each in cell]
+    return [read_message(each, what) for each in cell]
 
 
 def parts_of(message: Message) -> list[dict[str, Any]] | None:
@@ -82,7 +82,7 @@ def place_images(messages: Messages, listed: list[Any], where: str) -> Placed:
     return placed
 
 
-def _message(given: object, what: str) -> Message:
+def read_message(given: object, what: str) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError(f"{what} must be a string, or messages with a role and content")
     message = {key: value for key, value in given.items() if value is not None or key == "content"}

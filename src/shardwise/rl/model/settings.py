@@ -4,7 +4,7 @@ from shardwise.base.settings import Count, Positive, Section, Text, doc
 
 
 class ModelSettings(Section, frozen=True):
-    path: Annotated[Text, doc("hub name or folder")]
+    path: Annotated[Text, doc("hub name, folder or URL")]
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"],
         doc("what trainer and generator compute in; `auto` is bfloat16 on an accelerator. Masters are always fp32"),
