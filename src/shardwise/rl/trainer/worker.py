@@ -84,7 +84,7 @@ class TrainerWorker:
     def restore(self, path: str) -> Any:
         """Returns the checkpoint's `extra`, encoded."""
         self.policy.drop_gradient()
-        extra = restore(path, **self._checkpoint_arguments())
+        extra = restore(path, check_first=False, **self._checkpoint_arguments())
         if self.policy.sharded.adapters:
             extra.pop(adapter.EXTRA_KEY, None)
         return values.encode(extra, "extra")
