@@ -16,7 +16,7 @@ from shardwise.config import schema
 
 SIGNATURES = {
     "Publisher": "state address * mode rank world_size dtype rename secret interface group lease_seconds timeout "
-    "slots budget",
+    "slots budget delta full_every",
     "Publisher.push": "self version",
     "Publisher.reclaim": "self",
     "Publisher.wait": "self version readers timeout",

@@ -19,6 +19,8 @@ from shardwise.weights.adapters.shard import State
 from shardwise.weights.adapters.watch import WatchedState
 from shardwise.weights.sync import arguments, staging
 from shardwise.weights.sync import messages as m
+from shardwise.weights.sync.bucket.lives import launch_of_process_group
+from shardwise.weights.sync.bucket.writer import BucketWriter, WriterOptions
 from shardwise.weights.sync.catalog import Catalog
 from shardwise.weights.sync.membership import Membership
 from shardwise.weights.transport import address as addresses
@@ -34,6 +36,7 @@ class Publisher:
     Args:
         state: a module, or a dict from name to tensor, DTensor, `Shard` or list of `Shard`s.
         address: where rank 0 listens. With port 0 it picks one; read it from `.address`.
+            Or the URL of a folder in object storage, to which each rank writes its part of each version.
         mode: `"staged"` copies the shards at each push. `"direct"` lets readers read them in
             place, so `reclaim` must come before they change.
         rank, world_size: by default those of `torch.distributed`, else 0 and 1.
@@ -43,9 +46,11 @@ class Publisher:
         interface: the network interface to serve weights on. By default the one that reaches rank 0.
         group: a process group of the ranks and the readers, for `transport="group"`.
         lease_seconds: how long `push`, `reclaim` and `close` wait for a reader before revoking its lease.
-        timeout: how long to wait for rank 0, at the start and whenever the link to it fails.
+        timeout: how long to wait for rank 0, at the start and whenever the link to it fails; or for a store.
         slots: where staged copies rest: in `"host"` memory, or on the `"device"`, from which they never cross to it.
         budget: a hard limit on the temporaries of a staged push.
+        delta: with a URL, write only what has changed. Over a connection each subscriber chooses.
+        full_every: with `delta`, one push in so many is written in full.
     """
 
     def __init__(
@@ -65,6 +70,8 @@ class Publisher:
         timeout: float = 120.0,
         slots: staging.Slots = "host",
         budget: int | str = DEFAULT_BUDGET,
+        delta: bool = False,
+        full_every: int = 50,
     ) -> None:
         arguments.one_of("mode", mode, m.SLOTS)
         staging.check_slots(slots, mode)
@@ -72,42 +79,56 @@ class Publisher:
         self._rank, self._world_size = _place(rank, world_size)
         self._lease_seconds = arguments.seconds("lease_seconds", lease_seconds)
         self._timeout = arguments.seconds("timeout", timeout)
-        ip, port = addresses.parse(address)
-        serve_on = addresses.interface_ip(interface) if interface else None
-        self._secret = addresses.secret_for(secret, ip, serve_on)
+        full_every = arguments.whole_number("full_every", full_every, least=1)
         self._watched = WatchedState(state, rename)
         self._watched.description.check_unquantised()
         staging.staged_pieces(self._watched.description, dtype)  # refuses a bad dtype now, not at the first push
 
-        self._sender = GroupSender(group) if group else None
         self._version = self._generation = -1
         self._source: Source | None = None
         self._server: Server | None = None
         self._copies: list[CopyList] = []
         self._devices: set[torch.device] = set()
         self._membership: Membership | None = None
-        self._catalog = Catalog((ip, port), self._secret, self._world_size, mode) if self._rank == 0 else None
-        port = self._catalog.port if self._catalog else port
-        self.address = addresses.join(ip, port)
-        try:
-            join = m.JoinAsRank(self._rank, self._world_size, mode)
-            self._membership = Membership((ip, port), self._secret, join, self._timeout)
-        except BaseException:
-            self._shut_down()
-            raise
-        self._ip = serve_on or (ip if addresses.is_wildcard(ip) else self._membership.own_ip)
-        weakref.finalize(self, self._membership.abandon).atexit = False
+        self._catalog: Catalog | None = None
+        self._writer: BucketWriter | None = None
+        self.address = address
+        if arguments.names_a_store(address):
+            arguments.refuse_with_a_store({'mode="direct"': mode == "direct", "group=": group is not None})
+            options = WriterOptions(
+                rank=self._rank,
+                world_size=self._world_size,
+                launch=launch_of_process_group() if rank is None and world_size is None else None,
+                full_every=full_every if delta else 1,
+                slots=slots,
+                budget=self._budget,
+                timeout=self._timeout,
+            )
+            self._writer = BucketWriter(address, options)
+        else:
+            self._sender = GroupSender(group) if group else None
+            self._connect(secret, interface)
+
+    @property
+    def own_address(self) -> str:
+        """An address that gives only this publisher's versions, where `address` is a URL that others may write to."""
+        return self._writer.own_address if self._writer else self.address
 
     def push(self, version: int) -> None:
         """Publish this rank's part of `version`, which exists once every rank has. Versions must rise."""
         version = arguments.whole_number("version", version)
         if version <= self._version:
             raise InputError(f"version {version} must be above {self._version}; to go back, make a new Publisher")
-        self._check_open()
+        if not self._writer:
+            self._check_open()
         self._watched.refresh()
         if self._generation != self._watched.generation:
             self._follow_state()
         device.synchronize(self._devices)
+        if self._writer:
+            self._writer.push(version)
+            self._version = version
+            return
         slot = 0
         if self._mode == "staged":
             slot = self._ask(m.Reserve(self._lease_seconds), m.Slot, self._lease_seconds).index
@@ -127,6 +148,7 @@ class Publisher:
 
     def wait(self, version: int, readers: int = 1, timeout: float = 60.0) -> None:
         """Return once `readers` subscribers have `version` or a later one, or raise and name those that lag."""
+        arguments.refuse_with_a_store({"wait()": self._writer is not None})
         timeout = arguments.seconds("timeout", timeout)
         version, readers = arguments.whole_number("version", version), arguments.whole_number("readers", readers)
         self._ask(m.AwaitReaders(version, readers, timeout), Ok, timeout)
@@ -150,12 +172,32 @@ class Publisher:
         else:
             self._shut_down()
 
+    def _connect(self, secret: str | bytes | None, interface: str | None) -> None:
+        """Join the catalog, which rank 0 first starts."""
+        ip, port = addresses.parse(self.address)
+        serve_on = addresses.interface_ip(interface) if interface else None
+        self._secret = addresses.secret_for(secret, ip, serve_on)
+        if self._rank == 0:
+            self._catalog = Catalog((ip, port), self._secret, self._world_size, self._mode)
+            port = self._catalog.port
+        self.address = addresses.join(ip, port)
+        try:
+            join = m.JoinAsRank(self._rank, self._world_size, self._mode)
+            self._membership = Membership((ip, port), self._secret, join, self._timeout)
+        except BaseException:
+            self._shut_down()
+            raise
+        self._ip = serve_on or (ip if addresses.is_wildcard(ip) else self._membership.own_ip)
+        weakref.finalize(self, self._membership.abandon).atexit = False
+
     def _follow_state(self) -> None:
         """Set up for where the shards are now. Staged slots outlive a move, so their readers notice nothing."""
         description = self._watched.description
         description.check_unquantised()
         self._devices = device.accelerators(description.views)
-        if self._mode == "direct":
+        if self._writer:
+            self._writer.aim_at(description, staging.staged_pieces(description, self._dtype))
+        elif self._mode == "direct":
             self._stop_serving()
             self._serve(staging.live_source(description))
             self._watched.accept_move()
@@ -210,6 +252,7 @@ class Publisher:
         return self._membership
 
     def _shut_down(self) -> None:
+        self._writer = None
         membership, self._membership = self._membership, None
         if membership:
             membership.close()

@@ -17,6 +17,7 @@ from shardwise.weights.adapters.describe import Rename
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.adapters.watch import WatchedState
 from shardwise.weights.sync import arguments, quantise
+from shardwise.weights.sync.bucket.feed import BucketFeed
 from shardwise.weights.sync.feed import Feed, Wanted
 from shardwise.weights.sync.live import LiveFeed
 from shardwise.weights.sync.messages import Stamp
@@ -41,7 +42,7 @@ class Subscriber:
 
     Args:
         state: a module, or a dict from name to tensor, DTensor, `Shard`, `BlockScaled` or a list of those two.
-        address: the publisher's. It need not be there yet.
+        address: the publisher's. It need not be there yet. From a URL, every pull takes deltas if it can, and verifies.
         budget: a hard limit on this reader's transfer buffers.
         transport: `"auto"`, `"shm"`, `"tcp"`, `"nixl"` or `"group"`.
         delta: receive only what changed, when a staged publisher still has our version. Implies `verify`.
@@ -71,17 +72,24 @@ class Subscriber:
     ) -> None:
         arguments.one_of("transport", transport, TRANSPORTS)
         self._budget = parse_budget(budget)
-        self._feed: Feed = LiveFeed(
-            address,
-            transport=transport,
-            delta=delta,
-            verify=verify,
-            relay=relay,
-            name=str(name or f"{socket.gethostname()}:{os.getpid()}:{next(_made)}")[:256],
-            secret=secret,
-            interface=interface,
-            group=group,
-        )
+        self._feed: Feed
+        if arguments.names_a_store(address):
+            arguments.refuse_with_a_store(
+                {f'transport="{transport}"': transport != "auto", "relay=True": relay, "group=": group is not None}
+            )
+            self._feed = BucketFeed(address)
+        else:
+            self._feed = LiveFeed(
+                address,
+                transport=transport,
+                delta=delta,
+                verify=verify,
+                relay=relay,
+                name=str(name or f"{socket.gethostname()}:{os.getpid()}:{next(_made)}")[:256],
+                secret=secret,
+                interface=interface,
+                group=group,
+            )
         self._state, self._watched = state, WatchedState(state, rename)
         self._holds: Stamp | None = None
         self._closed = False

@@ -1,0 +1,145 @@
+"""A subscriber's versions from a sync folder."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardwise.errors import LayoutError, MissingObjectError
+from shardwise.weights.adapters.describe import Description
+from shardwise.weights.layout import Holding
+from shardwise.weights.sync.bucket import records
+from shardwise.weights.sync.bucket.downloads import MOST_LANES, Downloads
+from shardwise.weights.sync.bucket.folder import Folder, as_sync_errors
+from shardwise.weights.sync.bucket.history import Histories, History
+from shardwise.weights.sync.bucket.memory import ProvedMemory
+from shardwise.weights.sync.bucket.overlaps import Overlaps, find_overlaps
+from shardwise.weights.sync.bucket.records import Push, Tiling
+from shardwise.weights.sync.bucket.tiles import MOST_TILE_BYTES
+from shardwise.weights.sync.bucket.update import Targets, Update
+from shardwise.weights.sync.feed import Arrival, Wanted
+from shardwise.weights.sync.messages import Stamp
+from shardwise.weights.sync.rounds import Round, devices_of
+
+_LANE_BYTES = 4 * MOST_TILE_BYTES  # a tile, the chunks on their way, and a decoded delta or a cast
+_LEAST_BUDGET = 2 * _LANE_BYTES
+_FIRST_BYTES = 2 << 20  # read before the first write, so that a store that fails at once leaves the weights whole
+
+
+class _Plan(NamedTuple):
+    stages: list[Holding]
+    tilings: dict[int, bytes]  # of the ranks that it reads from
+    overlaps: list[Overlaps]
+
+
+class _Fetched(NamedTuple):
+    stamp: Stamp
+    base: Stamp | None
+    pushes: dict[int, Push]
+    update: Update
+
+
+class BucketFeed:
+    """A `Feed`. Nothing in the store knows of it, so it holds no lease, and a slow pull can lose its version."""
+
+    def __init__(self, url: str) -> None:
+        self._folder = Folder(url)
+        self._downloads = Downloads(self._folder)
+        self._histories = Histories(self._folder, self._downloads)
+        self._plan: _Plan | None = None
+        self._started = 0.0
+        self.release_targets()
+
+    def aim_at(self, description: Description, rounds: list[Round], budget: int) -> None:
+        budget = max(budget, _LEAST_BUDGET)
+        self._downloads.lanes = min(budget // 2 // _LANE_BYTES, MOST_LANES)
+        self._downloads.devices = devices_of(description, rounds)
+        self._memory = ProvedMemory(description, budget // 8, self._downloads)
+        self._rounds, self._room = rounds, budget - self._downloads.lanes * _LANE_BYTES - self._memory.scratch_bytes
+
+    def release_targets(self) -> None:
+        self._memory: ProvedMemory | None = None
+        self._targets: Targets | None = None
+        self._rounds = []
+        self._held: dict[int, Push] = {}
+        self._drop_fetched()
+
+    def fetch(self, wanted: Wanted) -> Stamp:
+        return self._fetch(wanted, self._room).stamp
+
+    def pull(self, wanted: Wanted, begin_writing: Callable[[Stamp], None]) -> Arrival:
+        self._started = time.perf_counter()
+        stamp, _, pushes, update = self._fetch(wanted, _FIRST_BYTES)
+        try:
+            begin_writing(stamp)
+            with as_sync_errors():
+                update.write()
+            self._held = pushes
+            seconds = time.perf_counter() - self._started
+            return Arrival(stamp, self._downloads.bytes, seconds, "store", update.is_delta, verified=True)
+        finally:
+            self._drop_fetched()
+
+    def close(self) -> None:
+        self.release_targets()
+        self._downloads.close()
+
+    def _drop_fetched(self) -> None:
+        self._fetched: _Fetched | None = None
+        self._downloads.kept.clear()
+        self._downloads.bytes = 0
+
+    def _fetch(self, wanted: Wanted, most_bytes: int) -> _Fetched:
+        """A version that is deleted before anything is written gives way to a newer one, while there is time."""
+        self._folder.set_patience(wanted.timeout)
+        fetched = self._fetched if self._fetched and self._fetched.base == wanted.holds else None
+        if fetched and wanted.exact and fetched.stamp.version == wanted.version:
+            return fetched
+        deadline = time.monotonic() + wanted.timeout
+        with as_sync_errors():
+            stamp = self._folder.wait_for(wanted.version, wanted.exact, wanted.timeout)
+            self._started = time.perf_counter()
+            if fetched and fetched.stamp == stamp:
+                return fetched
+            del fetched  # so that its memory is free for the next
+            while True:
+                try:
+                    self._fetched = self._prepare(stamp, wanted.holds, most_bytes)
+                    return self._fetched
+                except MissingObjectError:
+                    lost, stamp = stamp, self._folder.wait_for(wanted.version, wanted.exact, 0)
+                    if stamp == lost or time.monotonic() > deadline:
+                        raise
+
+    def _prepare(self, stamp: Stamp, base: Stamp | None, most_bytes: int) -> _Fetched:
+        self._drop_fetched()
+        targets, histories = self._targets_for(stamp)
+        update = Update(targets, histories, self._held if base else {}, self._downloads, self._room)
+        update.fetch_ahead(most_bytes)
+        return _Fetched(stamp, base, {rank: history.chain[-1] for rank, history in histories.items()}, update)
+
+    def _targets_for(self, stamp: Stamp) -> tuple[Targets, dict[int, History]]:
+        """The plan is kept while the ranks that it reads from have the same tiles. The others' are then not read."""
+        assert self._memory
+        roots = dict(enumerate(self._histories.roots(stamp)))
+        stages: list[Holding] = [self._memory.pieces, *(each.pieces for each in self._rounds)]
+        plan, histories = self._plan, {}
+        if plan and plan.tilings.keys() <= roots.keys():
+            histories = self._histories.read(stamp, {rank: roots[rank] for rank in plan.tilings})
+        tilings = {rank: history.tiling for rank, history in histories.items()}
+        if plan is None or plan.stages != stages or plan.tilings != tilings:
+            histories = self._histories.read(stamp, roots)
+            plan = self._plan = self._plan_for(stages, histories)
+            self._targets = None
+        self._targets = self._targets or Targets(self._memory, self._rounds, plan.overlaps)
+        return self._targets, histories
+
+    def _plan_for(self, stages: list[Holding], histories: dict[int, History]) -> _Plan:
+        where = f"a tiling in {self._folder.url}"
+        overlaps = find_overlaps([records.decode(each.tiling, Tiling, where) for each in histories.values()], stages)
+        for pieces, stage in zip(stages[1:], overlaps[1:], strict=True):
+            for tile, (first, *_) in stage.items():
+                if tile.dtype.startswith("float8"):
+                    name = pieces[first.target].name
+                    raise LayoutError(f"{name} is quantised already: subscribe to it and its scale as plain tensors")
+        ranks = sorted({tile.rank for stage in overlaps for tile in stage})
+        return _Plan(stages, {rank: histories[rank].tiling for rank in ranks}, overlaps)
