@@ -9,6 +9,7 @@ import torch
 import shardwise
 from shardwise.weights.store import Store
 from tests.support import states
+from tests.support.processes import kept
 
 
 @cache
@@ -91,3 +92,21 @@ class Engine:
 def versions_in(url):
     """Those of which the store has tiles."""
     return sorted({int(name.split("/")[1]) for name in Store(url).objects() if name.endswith(".tiles")})
+
+
+def follow_on_device(url, slots):
+    """In a process that has taken its device. Returns whether each pull was a delta."""
+    shapes = {**states.SHAPES, "wide": (700, 900)}
+    ranks = Ranks(url, shapes=shapes, on=kept.on, slots=slots)
+    engines = [Engine(url, layout, 1, 2, shapes=shapes, on=kept.on) for layout in ("columns", "fused")]
+    deltas = []
+    for version in range(4):
+        ranks.push(version)
+        for engine in engines:
+            engine.subscriber.fetch(version)
+            if version == 3:
+                engine.state["wide"][0].tensor[5, 5] = 9  # the proof must find it
+            deltas.append(engine.pull(version).delta)
+    Ranks(url, shapes=shapes, on=kept.on, slots=slots, dtype=None).push(4, 5)
+    assert engines[1].pull().version == 5  # cast from fp32
+    return deltas[::2]

@@ -1,15 +1,19 @@
 """A store that misbehaves gives a whole version or a clear error, and the next try recovers."""
 
-import contextlib
+import itertools
 import os
+import signal
+from concurrent.futures import Future
+from functools import partial
 
 import pytest
 
 from shardwise import DeadlineError, SyncError
 from shardwise.weights.store import Store
 from shardwise.weights.sync.bucket import folder, rebuild
+from tests.bucket.kills import Witness, fork_writer, was_killed
 from tests.bucket.support import Engine, Ranks, versions_in, wrong_names
-from tests.support.processes import Process, kept
+from tests.support.processes import Process
 from tests.support.store import SECRET
 
 LARGE = {"w": (1500, 1000)}  # more than a pull reads before its first write
@@ -124,32 +128,24 @@ def test_a_deletion_that_fails_is_a_warning_and_is_made_up_for(faulty_bucket, ca
     assert versions_in(faulty_bucket.url) == [2, 3]
 
 
-def open_writer(url, environment):
-    os.environ.update(environment)
-    kept.ranks = Ranks(url, 1, full_every=2)
-
-
-def push(*versions):
-    kept.ranks.push(*versions)
-
-
 def test_a_writer_that_is_killed_at_any_request_tears_nothing(faulty_bucket):
-    """The writer dies as each request that changes the store is on its way, in turn, until none is left."""
-    url, proxy = faulty_bucket.url, faulty_bucket.proxy
-    Ranks(url, 1).push(0)
-    engine, survived, seen = Engine(url), False, []
-    while not survived:
-        with Process() as writer:
-            writer.call(open_writer, url, faulty_bucket.environment)
-            writer.call(push, 1, 2, 3)
-            proxy.inject(writer._process.kill, "PUT|POST|DELETE", times=1, after=len(seen))
-            with contextlib.suppress(EOFError, ConnectionError):
-                writer.call(push, 4)
-                survived = True
+    """Each writer dies one write or deletion later than the one before, until one gets through."""
+    url, proxy, follower = faulty_bucket.url, faulty_bucket.proxy, Witness(faulty_bucket.url, 8)
+    left = []
+    with Process() as parent:
+        fork = partial(parent.call, fork_writer, url, faulty_bucket.environment, 8)
+        assert not parent.call(was_killed, fork(0, [9]))
+        for start in itertools.count(1):
+            pid = Future()
+            proxy.inject(lambda pid=pid: os.kill(pid.result(), signal.SIGKILL), "PUT|POST|DELETE", times=1, after=start)
+            pid.set_result(fork(start, range(5)))
+            killed = parent.call(was_killed, pid.result())
             proxy.heal()
-        seen.append(engine.pull().version)
-        assert Engine(url).pull(3, exact=True).version == 3
-    assert seen[0] == 3 and seen[-2:] == [4, 4] and len(seen) > 5
+            left.append(follower.newest())
+            if not killed:
+                break
+    assert left == sorted(left) and {version for _, version in left} == {9, 0, 1, 2, 3, 4}
+    assert Witness(url, 8).newest() == (start, 4) and versions_in(url) == [3, 4]
 
 
 def test_the_failure_of_a_download_thread_reaches_the_pull(url, monkeypatch):
