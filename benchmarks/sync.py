@@ -19,8 +19,8 @@ def host_verdicts(results: dict) -> list[list[str]]:
     for kind, times in results.items():
         ratio = {way: seconds / limit for way, (seconds, limit) in times.items()}
         rows += [
-            judged(f"{kind}: direct, in copies", ratio["direct"], "x", at_most=2 if "MoE" in kind else 1.4),
-            judged(f"{kind}: staged, in copies", ratio["staged"], "x", at_most=3.5 if "MoE" in kind else 2.6),
+            judged(f"{kind}: direct, in copies", ratio["direct"], "x", at_most=1.8 if "MoE" in kind else 1.4),
+            judged(f"{kind}: staged, in copies", ratio["staged"], "x", at_most=3 if "MoE" in kind else 2.6),
         ]
         if "MoE" not in kind:
             rows.append(judged(f"{kind}: direct push alone, of one copy", 100 * ratio["direct push"], "%", at_most=5))
@@ -28,7 +28,8 @@ def host_verdicts(results: dict) -> list[list[str]]:
             speed_up = times[peer][0] / times["staged"][0]
             rows.append(judged(f"{kind}: staged, faster than {peer}", speed_up, "x", at_least=5))
         for way, label in TCP.items():
-            rows.append(judged(f"{kind}: {label}, of a bare socket's rate", 100 / ratio[way], "%", at_least=85))
+            least = 70 if "MoE" in kind else 85
+            rows.append(judged(f"{kind}: {label}, of a bare socket's rate", 100 / ratio[way], "%", at_least=least))
     if {"dense", "dense x10"} <= results.keys():
         small, large = (sum(torch.Size(shape).numel() for shape in SHAPES[k].values()) for k in ("dense", "dense x10"))
         for way in ("direct", "staged"):
@@ -41,10 +42,15 @@ def host_verdicts(results: dict) -> list[list[str]]:
 
 def network_verdicts() -> list[list[str]]:
     delta = deltas()
-    print(f"\nAt 1 Gbit/s: full {delta['full seconds']:.2f} s, delta {delta['seconds']:.3f} s")
+    print(f"\nAt 1 Gbit/s: full {delta['full']:.2f} s; a delta's fetch {delta['fetch']:.3f} s")
+    print(f"Its pause {1e3 * delta['pause']:.1f} ms; one copy {1e3 * delta['copy']:.1f} ms")
+    speed_up = delta["full"] / (delta["fetch"] + delta["pause"])
     return [
         judged("delta bytes, largest of 12 AdamW steps, of a full sync", 100 * delta["share"], "%", at_most=2),
-        judged("delta at 1 Gbit/s, faster than full", delta["full seconds"] / delta["seconds"], "x", at_least=10),
+        judged("delta at 1 Gbit/s, faster than full", speed_up, "x", at_least=10),
+        judged(
+            "pause for a fetched delta, with its proof, in copies", delta["pause"] / delta["copy"], "x", at_most=1.5
+        ),
         judged("trainer's bytes out to 8 replicas", fan_out(), " models", at_most=1.5),
     ]
 

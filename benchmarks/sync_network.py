@@ -38,9 +38,10 @@ def train_and_push(version: int) -> None:
 def open_generator(folder: str, address: str, delta: bool) -> None:
     from transformers import AutoModelForCausalLM
 
-    kept.subscriber = shardwise.Subscriber(
-        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), address, delta=delta
-    )
+    torch.set_num_threads(2)  # for the copy that a pause is compared with, as a pull uses both cores too
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    kept.subscriber = shardwise.Subscriber(model, address, delta=delta)
+    kept.flat = [torch.ones(model.num_parameters(), dtype=torch.bfloat16) for _ in range(2)]
 
 
 def timed_pull(version: int) -> tuple[float, int]:
@@ -49,7 +50,20 @@ def timed_pull(version: int) -> tuple[float, int]:
     return time.perf_counter() - started, report.bytes
 
 
+def fetch_and_pull(version: int) -> dict[str, float]:
+    """Seconds of the fetch, of one copy of the weights, which also cools the caches, and of the pull."""
+    started = time.perf_counter()
+    kept.subscriber.fetch(version)
+    fetched = time.perf_counter()
+    kept.flat[0].copy_(kept.flat[1])
+    copy = time.perf_counter() - fetched
+    time.sleep(0.1)  # until torch's threads have stopped spinning
+    pause, nbytes = timed_pull(version)
+    return {"fetch": fetched - started, "copy": copy, "pause": pause, "bytes": nbytes}
+
+
 def deltas() -> dict[str, float]:
+    """Medians over the steps; and the largest delta's share of a full sync's bytes."""
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     with Network(2) as network, spawned([network.hosts[0], *network.hosts[1:] * 2]) as (trainer, patched, full):
         network.hosts[0].shape("1gbit")
@@ -58,16 +72,13 @@ def deltas() -> dict[str, float]:
         results(
             [patched.start(open_generator, folder, address, True), full.start(open_generator, folder, address, False)]
         )
-        pulls = []
+        syncs = []
         for version in range(STEPS + 1):
             trainer.call(train_and_push, version)
-            pulls.append(patched.call(timed_pull, version))
+            syncs.append(patched.call(fetch_and_pull, version))
         full_seconds, full_bytes = min(full.call(timed_pull, STEPS) for _ in range(3))
-    return {
-        "share": max(nbytes for _, nbytes in pulls[1:]) / full_bytes,
-        "seconds": statistics.median(seconds for seconds, _ in pulls[1:]),
-        "full seconds": full_seconds,
-    }
+    medians = {name: statistics.median(sync[name] for sync in syncs[1:]) for name in ("fetch", "copy", "pause")}
+    return {**medians, "share": max(sync["bytes"] for sync in syncs[1:]) / full_bytes, "full": full_seconds}
 
 
 def open_side(address: str, publishes: bool) -> int:

@@ -105,9 +105,22 @@ def test_strided_boxes_share_one_launch(caplog, dtype, columns):
     assert (len(copies._launches), caplog.messages) == (on.type == "cuda", [])
 
 
+def test_an_engine_takes_the_trainers_memory_where_torch_can_move_a_storage(pair):
+    with Process() as engine:
+        engine.call(on_device.take_device)
+        shared = on_device.share_three_versions(pair[0], engine)
+    assert shared == hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+@pytest.mark.parametrize("slots", ["host", "device"])
+def test_a_delta_is_applied_and_proved_on_the_device(pair, slots):
+    on_device.sync_deltas(*pair[:2], slots)
+    assert [each for each in pair[1].call(on_device.take_notices) if "checksums differ" in each]
+
+
 def test_pinned_memory_is_pinned():
     on = device.select(0)
-    memory = device.byte_buffer(3 << 20, pinned=on != device.HOST)
+    memory = device.host_buffer(3 << 20, {on} - {device.HOST})
     memory.copy_(torch.full((3 << 20,), 7, dtype=torch.uint8, device=on), non_blocking=True)
     device.finish_copies({on} - {device.HOST})
     assert (memory.is_pinned(), memory.unique().tolist()) == (on != device.HOST, [7])

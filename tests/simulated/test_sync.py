@@ -143,7 +143,7 @@ def test_the_temporaries_of_casts_and_strides_stay_within_the_budget():
 
 def pinned_for(nbytes):
     take(0)
-    buffer = device.byte_buffer(nbytes, pinned=True)
+    buffer = device.host_buffer(nbytes, {kept.on})
     held = accelerator.pinned_bytes(), buffer.is_pinned()
     del buffer
     return held, accelerator.pinned_bytes()
@@ -158,7 +158,7 @@ def sleep_and_pull(address, transport, versions):
     """As an engine does: the weights lose their memory, and wake at other addresses."""
     target = states.make("columns", 1, 2, torch.bfloat16, on=kept.on)
     storages = [shard.tensor.untyped_storage() for shards in target.values() for shard in shards]
-    connection = Connection(lambda at: shardwise.Subscriber(target, at, transport=transport))
+    connection = Connection(target, transport=transport)
     decoys, addresses = [], set()
     with (
         mock.patch.object(transfer, "plan", wraps=transfer.plan) as plan,
@@ -253,3 +253,21 @@ def test_the_simulation_catches_a_removed_wait(pair, side, wait, way, subscribin
     pair[side].call(remove, wait)
     with pytest.raises((AssertionError, RuntimeError), match=r"stale or wrong|before its copy"):
         sync_three_versions(*pair, WAYS[way], subscribing)
+
+
+@pytest.mark.parametrize("slots", ["host", "device"])
+def test_a_delta_is_applied_and_proved_on_the_device(pair, slots):
+    on_device.sync_deltas(*pair, slots)
+
+
+def test_an_engine_on_the_trainers_device_reads_its_memory():
+    with spawned([None, None]) as pair:
+        on_all(pair, take, 0)
+        assert on_device.share_three_versions(*pair)
+        assert pair[1].call(driver_facts)["open"] == len(states.SHAPES) - 1
+
+
+def test_an_engine_on_another_device_keeps_a_copy(pair):
+    assert not on_device.share_three_versions(*pair)
+    (warning,) = pair[1].call(on_device.take_notices)
+    assert "another host or device" in warning

@@ -3,12 +3,15 @@
 import logging
 import os
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import shardwise
 from shardwise.weights import device
+from shardwise.weights.sync.connection import Connection
+from shardwise.weights.transport import packing
 from tests.support import states
 from tests.support.processes import kept
 
@@ -87,6 +90,91 @@ def sync_three_versions(trainer, engine, publishing, subscribing):
         engine.call(close_subscriber)
         trainer.call(close_publisher)
     return transport
+
+
+def nudge_and_push(version):
+    """Change one element in a hundred, by work that is only queued."""
+    kept.source["w"].view(-1)[version::100] += 1
+    kept.publisher.push(version)
+
+
+def open_nudged_publisher(slots):
+    kept.source = {"w": torch.zeros(300, 1000, device=kept.on)}
+    slots = "host" if kept.on == device.HOST else slots
+    kept.publisher = shardwise.Publisher(kept.source, "127.0.0.1:0", dtype=torch.bfloat16, slots=slots)
+    nudge_and_push(0)
+    return kept.publisher.address
+
+
+def open_nudged_subscriber(address):
+    kept.target = torch.zeros(1000, 300, dtype=torch.bfloat16, device=kept.on).t()
+    kept.subscriber = shardwise.Subscriber({"w": kept.target}, address, delta=True)
+    kept.subscriber.pull(0)
+
+
+def fetch_and_pull(version):
+    """Returns whether it was a delta."""
+    with mock.patch.object(packing, "host_array", wraps=packing.host_array) as read_on_the_host:
+        if version % 2:
+            kept.subscriber.fetch(version)
+        report = kept.subscriber.pull(version)
+    assert kept.on == device.HOST or not read_on_the_host.called
+    expected = (torch.arange(300_000) % 100 <= version).view(300, 1000)
+    assert torch.equal(kept.target.cpu(), expected.bfloat16())
+    assert report.bytes < 12_000  # of 600,000
+    return report.delta
+
+
+def spoil_and_pull(version):
+    kept.target[5, 50] = 7
+    return kept.subscriber.pull(version).delta, kept.target[5, 50].item()
+
+
+def sync_deltas(trainer, engine, slots):
+    """Two deltas, of which one is fetched first, and a third that finds the engine's weights spoiled."""
+    engine.call(open_nudged_subscriber, trainer.call(open_nudged_publisher, slots))
+    try:
+        for version in (1, 2):
+            trainer.call(nudge_and_push, version)
+            assert engine.call(fetch_and_pull, version)
+        trainer.call(nudge_and_push, 3)
+        assert engine.call(spoil_and_pull, 3) == (False, 0)
+    finally:
+        engine.call(close_subscriber)
+        trainer.call(close_publisher)
+
+
+def open_sharing():
+    kept.target = states.make("whole", on=kept.on)
+    kept.connection = Connection(kept.target, share=True)
+
+
+def use_shared(address, version):
+    """Returns whether the weights were shared."""
+    pulled = kept.connection.pull(address, version, 10)
+    wrong = states.wrong_names(kept.target, version)
+    assert not wrong, f"stale or wrong: {wrong}"
+    kept.connection.suspend()
+    return kept.connection.shares and not pulled.bytes
+
+
+def close_sharing():
+    kept.connection.close()
+    kept.connection = kept.target = None
+
+
+def share_three_versions(trainer, engine):
+    """Between two `Process`es on one device. Returns whether nothing was copied."""
+    address, shared = trainer.call(open_publisher, "whole", mode="direct"), []
+    engine.call(open_sharing)
+    try:
+        for version in (1, 2, 3):
+            trainer.call(push, version)
+            shared.append(engine.call(use_shared, address, version))
+    finally:
+        engine.call(close_sharing)
+        trainer.call(close_publisher)
+    return all(shared)
 
 
 def sync_over_a_group(address, mode, shapes, budget):

@@ -1,6 +1,7 @@
 """What a sync costs, as counts."""
 
 import gc
+import socket
 import threading
 from collections import Counter
 from pathlib import Path
@@ -142,3 +143,28 @@ def test_shared_memory_has_no_name_that_could_outlive_a_kill():
         assert trainer.call(memory.shared_mappings) == 1
         mapped = Path(f"/proc/{trainer.pid}/maps").read_text().splitlines()
         assert [line for line in mapped if " rw-s " in line and not line.endswith("(deleted)")] == []
+
+
+def test_separate_matrices_of_a_few_kilobytes_cross_a_socket_with_no_packing():
+    source = {f"w{index}": torch.full((60, 32), float(index)) for index in range(700)}
+    target = {name: Shard(torch.zeros(30, 32), (60, 32), (0, 0)) for name in source}
+    with (
+        Publisher(source, "127.0.0.1:0") as publisher,
+        Subscriber(target, publisher.address, transport="tcp") as reader,
+    ):
+        publisher.push(1)
+        with mock.patch.object(device, "byte_buffer", side_effect=AssertionError):
+            reader.pull()
+    assert all(torch.equal(source[name][:30], target[name].tensor) for name in source)
+
+
+def test_runs_of_bytes_arrive_whole_when_system_calls_move_only_some():
+    near, far = socket.socketpair()
+    with near, far:
+        short = mock.Mock(wraps=near)
+        short.sendmsg = lambda parts, *_: near.send(b"".join(parts)[:4])
+        short.recvmsg_into = lambda parts, *_: near.recvmsg_into([parts[0], parts[1][:1]])
+        wire.Channel(short, "it").write_parts([memoryview(part) for part in (b"abc", b"def", b"gh")])
+        far.sendall(far.recv(8, socket.MSG_WAITALL))
+        wire.Channel(short, "it").read_parts(parts := [memoryview(bytearray(size)) for size in (2, 3, 3)])
+    assert list(map(bytes, parts)) == [b"ab", b"cde", b"fgh"]

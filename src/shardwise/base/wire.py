@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from shardwise import errors
 from shardwise.errors import DeadlineError, ShardwiseError, SyncError
 
 MAX_MESSAGE_BYTES = 64 << 20
+MOST_PARTS = 1024  # Linux's IOV_MAX
 _LENGTH = struct.Struct("<I")
 _REST_OF_MESSAGE_SECONDS = 10.0
 _FIRST_READ_BYTES = 1 << 20
@@ -67,6 +69,16 @@ def _unless_refused(message: Reply | Refusal) -> Reply:
     return message
 
 
+def _beyond(parts: Sequence[memoryview], count: int) -> Iterator[memoryview]:
+    """What is left of these runs of bytes after the first `count` bytes."""
+    if count == sum(map(len, parts)):
+        return
+    for part in parts:
+        if count < len(part):
+            yield part[count:]
+        count = max(0, count - len(part))
+
+
 class Channel:
     """One connection. Timeouts are the kernel's, so that a large read or write is a single system call."""
 
@@ -110,6 +122,15 @@ class Channel:
         except OSError as error:
             raise self._failure(error) from None
 
+    def write_parts(self, parts: Sequence[memoryview]) -> None:
+        """Write up to `MOST_PARTS` runs of bytes, as a rule in one system call."""
+        try:
+            count = self.socket.sendmsg(parts, (), socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise self._failure(error) from None
+        for rest in _beyond(parts, count):
+            self.write(rest)
+
     def write_file(self, descriptor: int, offset: int, count: int) -> None:
         stop = offset + count
         try:
@@ -128,6 +149,15 @@ class Channel:
                 rest = rest[count:]
         except OSError as error:
             raise self._failure(error) from None
+
+    def read_parts(self, parts: Sequence[memoryview]) -> None:
+        """Fill up to `MOST_PARTS` runs of bytes, as a rule in one system call."""
+        try:
+            count = self.socket.recvmsg_into(parts, 0, socket.MSG_WAITALL)[0]
+        except OSError as error:
+            raise self._failure(error) from None
+        for rest in _beyond(parts, count):
+            self.read_into(rest)
 
     def send_descriptor(self, descriptor: int) -> None:
         try:

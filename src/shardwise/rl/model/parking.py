@@ -46,7 +46,7 @@ class Parking:
     def _allocate(self, nbytes: int) -> torch.Tensor:
         if self._tier == "disk":
             return disk.allocate(nbytes, self._folder)
-        return device.byte_buffer(nbytes, pinned=bool(self._accelerators))
+        return device.host_buffer(nbytes, self._accelerators)
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -1,19 +1,15 @@
 """Keep a description true while FSDP2 or an offload moves the memory under it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
-from operator import attrgetter, is_
-from typing import Any
+from operator import is_
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardwise.weights.adapters.describe import Description, Rename, describe
+from shardwise.weights.adapters.places import Places
 from shardwise.weights.adapters.shard import BlockScaled, Shard, State
-
-_address = torch.Tensor.data_ptr
-_local = attrgetter("_local_tensor")
 
 
 class WatchedState:
@@ -27,12 +23,7 @@ class WatchedState:
         self._remember()
 
     def refresh(self) -> None:
-        members = self._current_members()
-        if (
-            len(members) == len(self._members)
-            and all(map(is_, members, self._members))
-            and self._current_addresses() == self._addresses
-        ):
+        if self._has_the_same_members() and self._places.unchanged():
             return
         description = self._describe()
         memory = _memory_of(description)
@@ -53,20 +44,17 @@ class WatchedState:
 
     def _remember(self) -> None:
         self._containers = list(_containers(self._state))
-        self._members = self._current_members()
-        tensors = list({id(tensor): tensor for member in self._members for tensor in _tensors(member)}.values())
-        self._plain = [tensor for tensor in tensors if not isinstance(tensor, DTensor)]
-        self._distributed = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
-        self._addresses = self._current_addresses()
+        self._members = list(chain.from_iterable(self._containers))
+        tensors = {id(tensor): tensor for member in self._members for tensor in _tensors(member)}
+        self._places = Places(list(tensors.values()))
 
-    def _current_members(self) -> list[Any]:
-        return list(chain.from_iterable(self._containers))
-
-    def _current_addresses(self) -> list[int]:
-        return list(map(_address, chain(self._plain, map(_local, self._distributed))))
+    def _has_the_same_members(self) -> bool:
+        if sum(map(len, self._containers)) != len(self._members):
+            return False
+        return all(map(is_, chain.from_iterable(self._containers), self._members))
 
 
-def _containers(state: State) -> Iterator[Iterable[object]]:
+def _containers(state: State) -> Iterator[Collection[object]]:
     """Live views of every collection through which a tensor could be added, removed or replaced."""
     if isinstance(state, nn.Module):
         for module in state.modules():

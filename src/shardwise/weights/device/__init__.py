@@ -8,6 +8,7 @@ import torch
 from shardwise.weights.device.allocator import (
     byte_buffer,
     free_bytes,
+    host_buffer,
     return_freed_memory,
     take_peak_bytes,
     total_bytes,
@@ -45,6 +46,7 @@ __all__ = [
     "finish_copies",
     "for_group",
     "free_bytes",
+    "host_buffer",
     "identity",
     "kind",
     "make_deterministic",

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from collections.abc import Collection
 
 import psutil
 import torch
@@ -18,6 +19,11 @@ def byte_buffer(nbytes: int, on: torch.device = HOST, *, pinned: bool = False) -
         if pinned and on == HOST:
             return pinned_bytes(nbytes, current())
         return torch.empty(nbytes, dtype=torch.uint8, device=on)
+
+
+def host_buffer(nbytes: int, accelerators: Collection[torch.device]) -> torch.Tensor:
+    """Host bytes that are not filled, for copies to and from these accelerators. If there are any, they are pinned."""
+    return pinned_bytes(nbytes, next(iter(accelerators))) if accelerators else byte_buffer(nbytes)
 
 
 def total_bytes(on: torch.device) -> int:

@@ -16,6 +16,7 @@ from shardwise.weights.sync import messages as m
 from shardwise.weights.transport import address, connect
 from shardwise.weights.transport.protocol import Holder
 
+LEAST_PATIENCE = 5.0  # with a holder or the catalog, however short the wait for a version is
 _RETRY_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # for an answer to arrive, beyond the wait that the catalog was asked for
 

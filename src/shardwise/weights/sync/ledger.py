@@ -38,11 +38,18 @@ class ReaderRecord:
     listing: m.Listing | None = None  # if it relays
     pieces: bytes = b""
     attempt: int = 0
+    ahead: bool = False  # its lease is only for a fetch
+    step: tuple[int, ...] = ()  # the version and the base of the last delta that it was granted
     waiting: m.Acquire | None = None
     lease: m.Lease | None = None
     pinned: tuple[int, ...] = ()  # the versions that its lease protects
     revoked: str | None = None
     present: bool = True
+
+    @property
+    def heading_for(self) -> int | None:
+        """The version that its tensors hold, or will when its pull ends."""
+        return self.lease.stamp.version if self.lease and not self.ahead else self.holds
 
 
 class Ledger:
@@ -233,7 +240,8 @@ class Ledger:
                 reader.holds = (
                     reader.lease.stamp.version if release.outcome == "copied" and not reader.revoked else None
                 )
-            reader.lease, reader.pinned = None, ()
+            if not release.keep:
+                reader.lease, reader.pinned = None, ()
             self._changed.notify_all()
             return reader.revoked
 
@@ -317,15 +325,19 @@ class Ledger:
         reader.pinned = (version, base) if base is not None and self._is_whole(base) else (version,)
         slots = [[self._slots[pinned][rank] for rank in range(self._world_size)] for pinned in reader.pinned]
         self._readers.remove(reader)
-        relays = [
-            m.Relay(other.name, other.listing, other.attempt)
-            for other in (self._readers if reader.listing else ())
-            if other.listing and (other.lease.stamp.version if other.lease else other.holds) == version
-        ]
-        self._readers.append(reader)
-        reader.waiting, reader.attempt = None, ask.attempt
         base_slots = slots[1] if len(slots) > 1 else None
-        reader.lease = m.Lease(m.Stamp(self._life, version), self._epoch, slots[0], base_slots, relays)
+        relays, delta_relays = [], []
+        for other in self._readers if reader.listing else ():
+            if other.listing and other.heading_for == version:
+                relays.append(m.Relay(other.name, other.listing, other.attempt))
+            if other.listing and other.step == reader.pinned:
+                delta_relays.append(m.Relay(other.name, other.listing, other.attempt))
+        self._readers.append(reader)
+        reader.waiting, reader.attempt, reader.ahead = None, ask.attempt, ask.ahead
+        if base_slots:
+            reader.step = reader.pinned
+        stamp = m.Stamp(self._life, version)
+        reader.lease = m.Lease(stamp, self._epoch, slots[0], base_slots, relays, tuple(delta_relays))
 
     def _retire(self, rank: RankRecord, versions: list[int], seconds: float, deed: str) -> None:
         """Grant no more leases on these versions, wait for those that exist, and revoke what is left."""

@@ -1,6 +1,7 @@
 """Versions from a publisher that is running, read under its leases."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 
@@ -11,7 +12,7 @@ from shardwise.errors import InputError, SyncError
 from shardwise.weights.adapters.describe import Description
 from shardwise.weights.sync import messages as m
 from shardwise.weights.sync import relay as relaying
-from shardwise.weights.sync.client import CatalogClient
+from shardwise.weights.sync.client import LEAST_PATIENCE, CatalogClient
 from shardwise.weights.sync.feed import Arrival, Wanted
 from shardwise.weights.sync.filling import Filler
 from shardwise.weights.sync.rounds import Round, devices_of
@@ -21,8 +22,9 @@ from shardwise.weights.transport.choose import TRANSPORTS
 from shardwise.weights.transport.lanes import Lanes
 from shardwise.weights.transport.protocol import Reader
 from shardwise.weights.transport.server import Server
+from shardwise.weights.transport.shelf import Shelf
 
-_LEAST_PATIENCE = 5.0
+log = logging.getLogger(__name__)
 
 
 class LiveFeed:
@@ -74,9 +76,11 @@ class LiveFeed:
             self._session.join_if_there()
         else:
             self._stop_reading()
-        lanes = Lanes(budget, devices)
+        lanes = Lanes(budget // 2 if self._delta else budget, devices)
+        # Each lane may go over its share of the shelf by the batch that it is decoding.
+        self._shelf_bytes = budget // 2 - lanes.count * lanes.batch_bytes if self._delta else lanes.spare
         self._reader = Reader(
-            self._secret, self._catalog[0], lanes, devices, _LEAST_PATIENCE, self._group, self._interface_ip
+            self._secret, self._catalog[0], lanes, devices, LEAST_PATIENCE, self._group, self._interface_ip
         )
         self._layout = layout
 
@@ -87,8 +91,13 @@ class LiveFeed:
             self._filler.release_targets()
 
     def fetch(self, wanted: Wanted) -> m.Stamp:
-        with self._leased(wanted) as lease:
-            self._session.release(m.Release("untouched"))
+        with self._leased(wanted, ahead=True) as lease:
+            with self._releasing_on_failure("untouched"):
+                self._filler_for(lease).fetch(lease, self._base, self._listing)
+                revoked = self._session.release(m.Release("untouched"))
+            if revoked:
+                self._disconnect()
+                raise SyncError(f"the fetch of version {lease.stamp.version} failed: {_revoked(revoked)}")
         return lease.stamp
 
     def pull(self, wanted: Wanted, begin_writing: Callable[[m.Stamp], None]) -> Arrival:
@@ -96,7 +105,7 @@ class LiveFeed:
             started = time.perf_counter()
             with self._releasing_on_failure("untouched"):
                 filler = self._filler_for(lease)
-                filler.prepare(lease)
+                filler.prepare(lease, self._base, self._listing)
             with self._releasing_on_failure("broken"):
                 self._holds = None
                 begin_writing(lease.stamp)
@@ -104,6 +113,7 @@ class LiveFeed:
                     self._gate.shut()
                 tally = filler.fill(lease)
                 revoked = self._session.release(m.Release("copied"))
+            self._reader.shelf.clear(keep_deltas=bool(self._gate) and not revoked)
             if revoked:
                 raise _revoked(revoked)
             self._holds = lease.stamp
@@ -116,19 +126,28 @@ class LiveFeed:
         self._stop_reading()
         self._rounds = []
 
+    @property
+    def _base(self) -> m.Stamp | None:
+        """The version that a delta would start from."""
+        return self._holds if self._delta else None
+
+    @property
+    def _listing(self) -> m.Listing | None:
+        return self._relay[1].listing() if self._relay else None
+
     @contextlib.contextmanager
-    def _leased(self, wanted: Wanted) -> Iterator[m.Lease]:
+    def _leased(self, wanted: Wanted, *, ahead: bool = False) -> Iterator[m.Lease]:
         """One attempt. However it ends, those who wait for this relay are told."""
         if self._relay:
             self._relay[0].check()
-        self._reader.patience = self._session.patience = max(wanted.timeout, _LEAST_PATIENCE)
+        self._reader.patience = self._session.patience = max(wanted.timeout, LEAST_PATIENCE)
         self._attempt += 1
-        base = wanted.holds if self._delta else None
+        ask = m.Acquire(wanted.version, wanted.exact, wanted.timeout, self._base, self._attempt, ahead)
         try:
-            yield self._session.acquire(m.Acquire(wanted.version, wanted.exact, wanted.timeout, base, self._attempt))
+            yield self._session.acquire(ask)
         finally:
             if self._gate:
-                self._gate.finish(self._attempt, self._holds)
+                self._gate.finish(self._attempt, self._holds, self._reader.shelf)
 
     @contextlib.contextmanager
     def _releasing_on_failure(self, outcome: m.Outcome) -> Iterator[None]:
@@ -151,7 +170,12 @@ class LiveFeed:
             ranks, directory = self._session.ranks()
             links = Links(ranks, self._reader)
             transfer = Transfer(links, directory, self._description, self._rounds, self._session.number)
-            self._filler = Filler(transfer, TRANSPORTS[self._transport], self._session.pieces_of, verify=self._verify)
+            opener, pieces_of = TRANSPORTS[self._transport], self._session.pieces_of
+            self._filler = Filler(transfer, opener, pieces_of, self._shelf_bytes, verify=self._verify)
+            if self._delta and not self._filler.up_to_date:
+                log.warning(
+                    "the publisher runs an earlier shardwise, so every version is read whole; update it for deltas"
+                )
             self._planned_for = lease.stamp.life, lease.epoch
         return self._filler
 
@@ -169,7 +193,7 @@ class LiveFeed:
 
     def _stop_relaying(self) -> None:
         if self._gate:
-            self._gate.finish(self._attempt, None)
+            self._gate.finish(self._attempt, None, Shelf())
         if self._relay:
             self._relay[0].close()
         self._relay = None

@@ -115,6 +115,7 @@ class Acquire(Message, frozen=True, tag="Acquire"):
     timeout: Seconds
     base: Stamp | None  # also lease this version, for a delta against it
     attempt: int
+    ahead: bool = False  # only to fetch: the reader's tensors will not have the version after this attempt
 
 
 class Relay(NamedTuple):
@@ -131,10 +132,12 @@ class Lease(Message, frozen=True, tag="Lease"):
     slots: list[Index]  # by rank
     base_slots: list[Index] | None
     relays: list[Relay]  # in the order of their leases
+    delta_relays: tuple[Relay, ...] = ()  # likewise: those that have, or are fetching, the delta from the base
 
 
 class Release(Message, frozen=True, tag="Release"):
     outcome: Outcome
+    keep: bool = False  # the lease goes on until another release, as the reader now uses the holder's memory
 
 
 class Released(Message, frozen=True, tag="Released"):

@@ -30,7 +30,7 @@ _made = itertools.count()
 @dataclass(frozen=True)
 class PullReport:
     version: int
-    bytes: int  # that crossed the transports
+    bytes: int  # that crossed the transports, also in a `fetch` before it
     seconds: float  # from the lease to its confirmation; waiting for the version is not counted
     transport: str  # such as "shm", or "shm+tcp" if ranks were reached in different ways
     delta: bool
@@ -127,8 +127,9 @@ class Subscriber:
         """
         with self._one_at_a_time:
             self._check_open()
+            self._watched.description.check_in_memory()
             if self._aimed_at is None:
-                raise InputError("nothing can be fetched for weights that have lost their memory; pull first")
+                self._follow_state()
             return self._feed.fetch(self._wanted(version, exact, timeout)).version
 
     def close(self) -> None:

@@ -48,9 +48,7 @@ class Stage:
         self._links = links
         self._reads: dict[int, list[Read]] = defaultdict(list)
         for copy in copies:
-            view, name = target.view(copy.target, copy.box), target.pieces[copy.target].name
-            read = Read(copy.source, copy.box.within(copy.held.box), device.dtype_named(copy.held.dtype), view, name)
-            self._reads[copy.holder].append(read)
+            self._reads[copy.holder].append(read_for(copy, target))
         self._tasks: dict[tuple[int, Opener], list[Task]] = {}
 
     def prepare(self, openers: Sequence[Opener]) -> set[str]:
@@ -62,6 +60,17 @@ class Stage:
 
     def forget_tasks(self) -> None:
         self._tasks.clear()
+
+    def fetch(self, opener: Opener, snapshots: Sequence[Snapshot], room: int) -> int:
+        """Fill up to `room` bytes of the reader's shelf, in a share for each task. Returns those that crossed."""
+        tasks = [(task, snapshots[holder]) for holder in self._reads for task in self._tasks[holder, opener]]
+        total = sum(task.nbytes for task, _ in tasks)
+        jobs = [
+            (task.lane, partial(task.fetch, snapshot, room * task.nbytes // total))
+            for task, snapshot in tasks
+            if task.fetch
+        ]
+        return self._links.reader.lanes.run(jobs, self._links.interrupt)
 
     def run(self, openers: Sequence[Opener], snapshots: Sequence[Snapshot]) -> int:
         """Returns the bytes that crossed, once they are in place."""
@@ -130,6 +139,11 @@ class Transfer:
     def _forget_tasks(self) -> None:
         for stage in (self.plain, *(stage for stage, _ in self.rounds)):
             stage.forget_tasks()
+
+
+def read_for(copy: Copy, target: Description) -> Read:
+    held, view, name = copy.held, target.view(copy.target, copy.box), target.pieces[copy.target].name
+    return Read(copy.source, copy.box.within(held.box), device.dtype_named(held.dtype), view, name, held.box.offset)
 
 
 def _all_targets(description: Description, rounds: list[Round]) -> Description:

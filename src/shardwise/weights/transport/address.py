@@ -13,6 +13,7 @@ from shardwise.errors import InputError, SyncError
 
 SECRET_VARIABLE = "SHARDWISE_SECRET"
 IP_VARIABLE = "SHARDWISE_HOST_IP"  # set for its workers by a launcher that spans hosts
+REVISION = 1  # adds coded deltas, parts of a route, and leases that outlast a pull
 _SHORTEST_SECRET = 16
 
 
@@ -26,6 +27,7 @@ class Endpoint(msgspec.Struct, frozen=True, array_like=True):
     devices: tuple[str, ...] = ()  # the accelerators that its pieces lie on
     rdma: bool = False
     group_rank: int | None = None
+    revision: int = 0  # of what it can be asked for; the first release sends none
 
     @property
     def local(self) -> bool:

@@ -1,100 +1,116 @@
-"""Send only the elements whose bits differ between a holder's two slots.
+"""The reader's side of deltas: receive and decode them ahead, then apply and prove them where the weights are."""
 
-Each batch is a header and then either all its bytes, or: the number of changes in each block of
-65,536 elements, each change's 16-bit place in its block, and the new values.
-"""
+from collections.abc import Iterator
+from itertools import chain
 
-import struct
-from itertools import accumulate, pairwise
+import torch
 
-import numpy as np
-
-from shardwise.base.wire import Channel, Message, Ok
+from shardwise.base.wire import Ok
 from shardwise.errors import SyncError
-from shardwise.weights.transport.host import Array, host_array
-from shardwise.weights.transport.proof import ProofLink, gather_comparable, is_cast
-from shardwise.weights.transport.protocol import Index, Snapshot
-from shardwise.weights.transport.routes import Route, Routes
-
-_BLOCK = 1 << 16
-_HEADER = struct.Struct("<iQ")  # changes, or _WHOLE; the checksum of the result
-_WHOLE = -1
-
-
-class Patch(Message, frozen=True, tag="Patch"):
-    route: Index
-    slot: Index
-    base: Index
-
-
-def encoded_bytes(changes: int, bits: Array) -> int:
-    return 4 * _blocks(bits) + changes * (2 + bits.itemsize) if changes else 0
-
-
-def encode(old: Array, new: Array) -> tuple[int, bytes] | None:
-    """The number of changes and their encoding; None if that would not save half the bytes."""
-    differs = old != new
-    changes = int(np.count_nonzero(differs))
-    if not changes:
-        return 0, b""
-    if encoded_bytes(changes, new) > new.nbytes // 2:
-        return None
-    places = np.flatnonzero(differs)
-    counts = np.diff(np.searchsorted(places, np.arange(_blocks(new) + 1) * _BLOCK))
-    return changes, counts.astype("<u4").tobytes() + places.astype("<u2").tobytes() + new[places].tobytes()
-
-
-def apply(bits: Array, changes: int, encoded: Array) -> None:
-    counts_end = 4 * _blocks(bits)
-    places = encoded[counts_end : counts_end + 2 * changes].view("<u2")
-    values = encoded[counts_end + 2 * changes :].view(bits.dtype)
-    bounds = accumulate(encoded[:counts_end].view("<u4").tolist(), initial=0)
-    try:
-        for block, (start, stop) in enumerate(pairwise(bounds)):
-            bits[block * _BLOCK :][places[start:stop]] = values[start:stop]
-    except IndexError:
-        raise SyncError("malformed delta") from None
-
-
-def serve_patch(request: Patch, routes: Routes, channel: Channel) -> None:
-    news = routes.packed(request.route, request.slot)
-    olds = routes.packed(request.route, request.base, role="base")
-    channel.send(Ok())
-    for old, new, cast in zip(olds, news, routes.casts(request.route), strict=True):
-        gather_comparable(old, cast)
-        gather_comparable(new, cast)
-        if delta := encode(old.bits, new.bits):
-            channel.write(_HEADER.pack(delta[0], new.digest()) + delta[1])
-        else:
-            channel.write(_HEADER.pack(_WHOLE, new.digest()))
-            channel.write(new.bytes)
+from shardwise.weights import device
+from shardwise.weights.transport import changes, delta_stream, sums
+from shardwise.weights.transport.host import host_array
+from shardwise.weights.transport.packing import Packed
+from shardwise.weights.transport.proof import ProofLink, is_cast
+from shardwise.weights.transport.protocol import Holder, Reader, Snapshot
+from shardwise.weights.transport.routes import Route
+from shardwise.weights.transport.shelf import BatchDelta, DecodedChanges, leading
 
 
 class DeltaLink(ProofLink):
+    can_fetch = True
+
+    def __init__(self, holder: Holder, reader: Reader) -> None:
+        super().__init__(holder, reader)
+        self._summed = bool(reader.devices)
+        if reader.devices:  # each batch costs some twenty launches there, so they are few and large
+            self.lanes, self.on, self.turns = 1, next(iter(reader.devices)), 1
+            self.buffers = reader.lanes.wide_buffers
+
+    def fetch(self, route: Route, snapshot: Snapshot, room: int) -> int:
+        """Coded deltas have the first call on the room, as they save the most time for each byte."""
+        shelf, keys = self.reader.shelf, self._keys(route)
+        decoded: list[tuple[bytes, int]] = []
+        used = crossed = 0
+        for delta, key, packed in zip(self._gather(route, snapshot, room), keys, route.packed, strict=False):
+            shelf.deltas[key] = delta
+            used += delta.body.nbytes
+            crossed += delta_stream.crossed(delta)
+            if _has_changes(delta):
+                shelf.decoded[key] = ready = _decode(delta, packed)
+                decoded.append((key, ready.nbytes))
+                used += ready.nbytes
+            while used > room and decoded:
+                dropped, nbytes = decoded.pop()
+                shelf.decoded.pop(dropped, None)
+                used -= nbytes
+        device.finish_copies(self.reader.devices)
+        return crossed
+
     def run(self, route: Route, snapshot: Snapshot) -> int:
-        assert snapshot.base is not None
-        channel = route.channel
-        channel.call(Patch(route.number, snapshot.slot, snapshot.base), Ok, self.reader.patience)
-        spare = host_array(self.reader.lanes.buffers.get(("delta", route.lane)))
-        header = bytearray(_HEADER.size)
-        ours, theirs, nbytes = [], [], 0
-        for batch, packed in zip(route.reads, route.packed, strict=True):
-            channel.read_into(header)
-            changes, digest = _HEADER.unpack(header)
-            body = packed.bytes if changes == _WHOLE else spare[: encoded_bytes(changes, packed.bits)]
-            channel.read_into(body)
-            if changes != _WHOLE:
-                gather_comparable(packed, is_cast(batch))
-            if changes > 0:
-                apply(packed.bits, changes, body)
-            if changes:
-                packed.scatter()
-            ours.append(packed.digest())
-            theirs.append(digest)
-            nbytes += _HEADER.size + body.nbytes
+        shelf, keys = self.reader.shelf, self._keys(route)
+        kept = leading(shelf.deltas, keys)
+        deltas = chain(kept, self._ask(route, snapshot, len(kept), None))
+        ours, theirs, crossed = [], [], -sum(map(delta_stream.crossed, kept))
+        for delta, key, batch, packed in zip(deltas, keys, route.reads, route.packed, strict=False):
+            _apply(delta, shelf.decoded.get(key), packed, is_cast(batch))
+            ours.append(sums.checksum(packed.flat) if self._summed else packed.digest())
+            theirs.append(delta.digest)
+            crossed += delta_stream.crossed(delta)
+        if len(ours) < len(keys):
+            raise SyncError(f"malformed delta from {self.holder.name}: it ends early")
+        if self._summed:  # the only wait for the accelerator
+            ours = list(map(delta_stream.unsigned, torch.stack(ours).tolist()))
         self.compare(route, ours, theirs)
-        return nbytes
+        return crossed
+
+    def _keys(self, route: Route) -> list[bytes]:
+        """A delta is of use only to a reader that computes the same kind of checksum."""
+        return [key + bytes([self._summed]) for key in route.keys]
+
+    def _gather(self, route: Route, snapshot: Snapshot, room: int) -> Iterator[BatchDelta]:
+        """The route's first deltas, from a relay as far as it has them, and then from the publisher."""
+        borrowed = self.reader.shelf.borrow(self._keys(route), room)
+        left = room - sum(delta.body.nbytes for delta in borrowed)
+        return chain(borrowed, self._ask(route, snapshot, len(borrowed), max(left, 0)))
+
+    def _ask(self, route: Route, snapshot: Snapshot, start: int, room: int | None) -> Iterator[BatchDelta]:
+        """The request goes out at once, so the publisher works while we do. Without `room` nothing is kept."""
+        if start >= len(route.packed):
+            return iter(())
+        request = delta_stream.FindDeltas(route.number, snapshot, start, room, self._summed)
+        route.channel.call(request, Ok, self.reader.patience)
+        passing = host_array(self.buffers.get(("delta", route.lane))) if room is None else None
+        return delta_stream.receive(route.channel, self.buffers.nbytes, passing)
 
 
-def _blocks(bits: Array) -> int:
-    return -(-len(bits) // _BLOCK)
+def _has_changes(delta: BatchDelta) -> bool:
+    return not delta.whole and len(delta.body) > 0
+
+
+def _decode(delta: BatchDelta, packed: Packed) -> DecodedChanges:
+    flat = packed.flat
+    places, steps = changes.decode(delta.body, len(flat), flat.dtype)
+    if flat.is_cpu:
+        return DecodedChanges(places, steps.view(f"u{flat.itemsize}"))
+    return DecodedChanges(*(device.upload(torch.from_numpy(each), flat.device) for each in (places, steps)))
+
+
+@torch.inference_mode()
+def _apply(delta: BatchDelta, decoded: DecodedChanges | None, packed: Packed, cast: bool) -> None:
+    """Leave the new values both in the tensors and in `packed.flat`. On an accelerator this is only queued."""
+    flat = packed.flat
+    if delta.whole:
+        if delta.body.nbytes != flat.nbytes:
+            raise SyncError(f"malformed delta: {delta.body.nbytes} bytes for a batch of {flat.nbytes}")
+        flat.view(torch.uint8).copy_(torch.from_numpy(delta.body))
+    else:
+        packed.start_gather()
+        if cast:
+            packed.unify_nans()
+        if not _has_changes(delta):
+            return
+        places, steps = decoded or _decode(delta, packed)
+        bits = packed.bits if flat.is_cpu else changes.bits_of(flat)
+        bits[places] += steps
+    packed.start_scatter()

@@ -3,7 +3,6 @@
 Calling torch costs more than copying a few kilobytes, and an MoE model has tens of thousands of such tensors.
 """
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwise.weights.device.addresses import array_at
+
 Array = np.ndarray[Any, Any]
 Assignment = tuple[Array, Any, Array]  # target[index] = source
 
-# From address 1, because NumPy takes a buffer at 0 for none at all.
-_ADDRESS_SPACE = memoryview((ctypes.c_char * (2**63 - 1)).from_address(1))
 _SHORTEST_SCATTER = 4
 
 
@@ -25,7 +24,7 @@ def host_array(tensor: torch.Tensor) -> Array:
     Unlike `Tensor.numpy`, this takes every dtype and leaves the storage resizable.
     """
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
-    return _at(tensor.data_ptr(), tensor.shape, f"u{tensor.itemsize}", strides)
+    return array_at(tensor.data_ptr(), tensor.shape, f"u{tensor.itemsize}", strides)
 
 
 def assignments(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> Iterator[Assignment]:
@@ -41,7 +40,7 @@ def assignments(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]
 
     def spaced(first: int, count: int, gap: int, side: int) -> Array:
         strides = [gap, *(dim[side] * itemsize for dim in dims)]
-        return _at(first, [count, *(dim[0] for dim in dims)], f"V{item * itemsize}", strides)
+        return array_at(first, [count, *(dim[0] for dim in dims)], f"V{item * itemsize}", strides)
 
     moves = sorted((source.data_ptr(), target.data_ptr()) for target, source in zip(targets, sources, strict=True))
     origins, places = zip(*moves, strict=True)
@@ -66,7 +65,3 @@ def even_runs(gaps: Sequence[object], longest: int) -> Iterator[tuple[int, int]]
             stop += 1
         yield start, stop
         start = stop
-
-
-def _at(address: int, shape: Sequence[int], dtype: str, strides: Sequence[int]) -> Array:
-    return np.ndarray(tuple(shape), dtype, _ADDRESS_SPACE, address - 1, strides)

@@ -26,14 +26,14 @@ class Buffers:
     """Byte buffers of one size, each made when it is first needed, for the tensors on `devices` and on the host."""
 
     def __init__(self, nbytes: int, devices: Collection[torch.device]) -> None:
-        self.nbytes, self._beside = nbytes, next(iter(devices), None)
+        self.nbytes, self._devices = nbytes, devices
         self.turns = 2 if devices else 1  # an accelerator copies one while the host sends or receives the other
         self._made: dict[object, torch.Tensor] = {}
 
     def get(self, role: object, on: torch.device = device.HOST) -> torch.Tensor:
         if (role, on) not in self._made:
-            if on == device.HOST and self._beside:  # not beside the current device, which may not be the tensors'
-                self._made[role, on] = device.pinned_bytes(self.nbytes, self._beside)
+            if on == device.HOST and self._devices:
+                self._made[role, on] = device.host_buffer(self.nbytes, self._devices)
             else:
                 self._made[role, on] = device.byte_buffer(self.nbytes, on)
         return self._made[role, on]
@@ -48,9 +48,11 @@ class Buffers:
         role: object,
         turn: int = 0,
         on: torch.device = device.HOST,
+        *,
+        in_runs: bool = False,
     ) -> Packed:
         """The views as one batch. All that share `role` must be moved by one thread."""
-        return Packed(views, dtype, self.lazy((role, turn), on), on, partial(self.get, (role, "near")))
+        return Packed(views, dtype, self.lazy((role, turn), on), on, partial(self.get, (role, "near")), in_runs=in_runs)
 
     def free(self) -> None:
         self._made.clear()
@@ -66,8 +68,8 @@ class Lanes:
         self.count = max(1, min(most or _MOST_LANES, budget // (batches * _SMALLEST_USEFUL_BATCH)))
         self.batch_bytes = _whole_elements(min(MAX_BATCH_BYTES, budget // (self.count * batches)))
         self.buffers = Buffers(self.batch_bytes, devices)
-        spare = budget - self.count * batches * self.batch_bytes
-        wide = _whole_elements(min(MAX_WIDE_BATCH_BYTES, spare // _WIDE_BATCHES))
+        self.spare = budget - self.count * batches * self.batch_bytes
+        wide = _whole_elements(min(MAX_WIDE_BATCH_BYTES, self.spare // _WIDE_BATCHES))
         self.wide_buffers = Buffers(wide, devices) if wide > self.batch_bytes else self.buffers
         self._threads = threads.Pool("lane", self.count, errors_to=threads.RESULT)
 

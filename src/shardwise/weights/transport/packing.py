@@ -9,14 +9,17 @@ import numpy as np
 import torch
 import xxhash
 
+from shardwise.base.wire import MOST_PARTS
 from shardwise.weights import device
 from shardwise.weights.adapters.describe import cut
+from shardwise.weights.device.addresses import bytes_at
 from shardwise.weights.device.boxes import Pair
 from shardwise.weights.layout import Box
 from shardwise.weights.transport.copying import CopyList
 from shardwise.weights.transport.host import Array, host_array
 
 _ALONE_BYTES = 128 << 10  # from here on a system call costs less than a copy into the buffer
+_SHORTEST_RUN = 2 << 10  # on average; the kernel takes longer over shorter ones than packing them does
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -28,6 +31,7 @@ class Read(NamedTuple):
     dtype: torch.dtype  # of the piece
     target: torch.Tensor
     name: str = ""  # for messages
+    corner: tuple[int, ...] = ()  # of the piece, in the logical tensor
 
     def split(self, most_elements: int) -> Iterator["Read"]:
         if self.box.numel <= most_elements:
@@ -37,7 +41,7 @@ class Read(NamedTuple):
             yield self.part(box)
 
     def part(self, box: Box) -> "Read":
-        return Read(self.piece, box, self.dtype, cut(self.target, box.within(self.box)), self.name)
+        return self._replace(box=box, target=cut(self.target, box.within(self.box)))
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +73,9 @@ class Packed:
 
     Tensors on another device than `on` are packed where they are, in the buffer that `near` gives, and cross in one
     copy.
+
+    With `in_runs`, host tensors that lie in long enough runs stay there, for a socket to read or write in place.
+    Such a batch has `runs` and `parts`, and no `flat`.
     """
 
     def __init__(
@@ -78,10 +85,18 @@ class Packed:
         buffer: Callable[[], torch.Tensor],
         on: torch.device = device.HOST,
         near: Callable[[torch.device], torch.Tensor] | None = None,
+        *,
+        in_runs: bool = False,
     ) -> None:
         sizes, home = [view.numel() for view in views], views[0].device
         count = sum(sizes)
         self._hops: list[list[Pair]] = []  # from the views towards `flat`
+        self.nbytes = count * dtype.itemsize
+        self.runs = _long_runs(views, dtype) if in_runs else []
+        if self.runs:
+            self._views = views  # the runs are only addresses
+            self.parts = [bytes_at(*run) for run in self.runs]
+            return
         if _one_run(views, dtype, on):
             self.flat = views[0].as_strided((count,), (1,))
             return
@@ -163,6 +178,20 @@ def _start(hops: list[CopyList]) -> device.Mark:
     for copies in hops:
         copies.run()
     return device.Mark({each for copies in hops for each in copies.devices})
+
+
+def _long_runs(views: Sequence[torch.Tensor], dtype: torch.dtype) -> list[tuple[int, int]]:
+    """The address and the length of each run of host memory that the views consist of. Empty if packing is better."""
+    runs: list[tuple[int, int]] = []
+    for view in views:
+        if not (view.is_cpu and view.dtype == dtype and view.is_contiguous()):
+            return []
+        if runs and sum(runs[-1]) == view.data_ptr():
+            runs[-1] = runs[-1][0], runs[-1][1] + view.nbytes
+        else:
+            runs.append((view.data_ptr(), view.nbytes))
+    most = min(MOST_PARTS, max(1, sum(length for _, length in runs) // _SHORTEST_RUN))
+    return runs if len(runs) <= most else []
 
 
 def _one_run(views: Sequence[torch.Tensor], dtype: torch.dtype, on: torch.device) -> bool:

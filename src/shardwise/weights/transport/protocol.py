@@ -1,7 +1,7 @@
 """What every transport does for a reader, and what a holder gives every transport."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, Protocol
 
@@ -16,9 +16,12 @@ from shardwise.weights.transport.address import Endpoint
 from shardwise.weights.transport.arena import Arena
 from shardwise.weights.transport.lanes import Lanes
 from shardwise.weights.transport.packing import Read
+from shardwise.weights.transport.shelf import Shelf
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
+
+GATE_SHARE = 0.8  # of its patience that a reader waits at a relay, so that it hears the reason and not its own timeout
 
 
 class Snapshot(msgspec.Struct, frozen=True, array_like=True):
@@ -33,6 +36,9 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
 class Task(NamedTuple):
     lane: int | None  # None runs on the caller's thread
     run: Callable[[Snapshot], int]  # returns the bytes that crossed
+    # Puts the start of what `run` needs on the reader's shelf, in at most that many bytes. Returns those that crossed.
+    fetch: Callable[[Snapshot, int], int] | None = None
+    nbytes: int = 0  # of the memory that it fills, if it can fetch
 
 
 class Link(Protocol):
@@ -68,6 +74,7 @@ class Reader:
     group: torch.distributed.ProcessGroup | None = None
     interface_ip: str | None = None
     nixl_agent: Any = None  # made by the first link that needs it
+    shelf: Shelf = field(default_factory=Shelf)
 
     def dial(self, holder: Holder) -> Channel:
         where = holder.endpoint.ip or self.catalog_ip, holder.endpoint.port
@@ -96,6 +103,14 @@ class Source:
     slots: list[list[torch.Tensor]]  # for each slot, a view for each piece
     arenas: list[Arena] | None = None  # they hold every host view; None if readers cannot map the memory
     gate: Callable[[Snapshot, float], None] = _always_readable  # waits for the snapshot, or raises
+    shelf: Callable[[Snapshot, float], Shelf] | None = None  # a relay's, once it has fetched for the snapshot
+
+    def arena_of(self, address: int, nbytes: int) -> Arena | None:
+        """The arena that holds all of these bytes, if one does."""
+        for arena in self.arenas or ():
+            if arena.contains(address) and arena.contains(address + nbytes - 1):
+                return arena
+        return None
 
     @cached_property
     def devices(self) -> set[torch.device]:

@@ -7,12 +7,22 @@ from contextlib import ExitStack
 from shardwise.base.wire import Channel, Ok
 from shardwise.errors import InputError
 from shardwise.weights import device
-from shardwise.weights.transport import address, delta, group, nixl, proof, routes, shm, tcp
+from shardwise.weights.transport import address, delta_stream, first_delta, group, nixl, proof, routes, shm, tcp
 from shardwise.weights.transport.connect import Listener
 from shardwise.weights.transport.lanes import MAX_BATCH_BYTES, MAX_WIDE_BATCH_BYTES
 from shardwise.weights.transport.protocol import Source
 
-Request = shm.Map | nixl.Expose | routes.Define | tcp.Fetch | delta.Patch | proof.Prove | group.SendToRank
+Request = (
+    shm.Map
+    | nixl.Expose
+    | routes.Define
+    | tcp.Fetch
+    | delta_stream.FindDeltas
+    | delta_stream.LendDeltas
+    | first_delta.FirstPatch
+    | proof.Prove
+    | group.SendToRank
+)
 
 _STALLED_READER_SECONDS = 600.0  # frees the thread; the reader's lease ended long before
 
@@ -32,6 +42,7 @@ class Server:
             tuple(map(device.identity, source.devices)),
             nixl.has_rdma(),
             sender.group.rank() if sender else None,
+            address.REVISION,
         )
 
     def check(self) -> None:
@@ -67,8 +78,12 @@ class Server:
                     channel.send(Ok())
                 case tcp.Fetch():
                     tcp.serve_fetch(request, self._source, defined, channel)
-                case delta.Patch():
-                    delta.serve_patch(request, defined, channel)
+                case delta_stream.FindDeltas():
+                    delta_stream.serve_found(request, self._source, defined, channel)
+                case delta_stream.LendDeltas():
+                    delta_stream.serve_lent(request, self._source, channel)
+                case first_delta.FirstPatch():
+                    first_delta.serve_patch(request, defined, channel)
                 case proof.Prove():
                     proof.serve_proof(request, defined, channel)
                 case group.SendToRank() if self._sender:

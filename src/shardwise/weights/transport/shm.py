@@ -46,26 +46,52 @@ def can_map(holder: Holder) -> bool:
     return holder.endpoint.local and all(name in device.shareable() for name in holder.endpoint.devices)
 
 
+class MappedMemory:
+    """A holder's memory in this process, for a reader whose tensors are on the host or on `devices`."""
+
+    def __init__(self, holder: Holder, secret: bytes, patience: float, devices: set[torch.device]) -> None:
+        self._regions: list[torch.Tensor] = []
+        self._channel = connect.dial(holder.endpoint.token, secret, holder.name, patience)
+        try:
+            mapping = self._channel.call(Map(), Mapping, patience)
+            self.arenas = [map_read_only(self._channel.receive_descriptor()) for _ in range(mapping.arenas)]
+            self._regions += [arena.bytes() for arena in self.arenas]
+            self._regions += [device.open_shared(allocation, devices) for allocation in mapping.allocations]
+        except BaseException:
+            self.close()
+            raise
+        self.slots, self.on_device = mapping.slots, bool(mapping.allocations)
+        if not self.on_device:  # the holder keeps its device's memory for us while we stay connected
+            self._channel.close()
+
+    def views(self, reads: list[Read], slot: list[Location]) -> list[torch.Tensor]:
+        """The holder's memory for each read."""
+
+        @cache
+        def typed(region: int, dtype: torch.dtype) -> torch.Tensor:
+            memory = self._regions[region]
+            return memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)
+
+        places = [slot[read.piece] for read in reads]
+        return [
+            typed(at.region, read.dtype).as_strided(read.box.size, at.strides, at.start_of(read))
+            for read, at in zip(reads, places, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._regions, self.arenas = [], []
+        self._channel.close()
+
+
 class SharedMemoryLink:
     def __init__(self, holder: Holder, reader: Reader) -> None:
         if not can_map(holder):
             raise InputError(f'transport="shm": {holder.name} is on another host, or on a device that is hidden here')
         self._lanes = reader.lanes
-        self._regions: list[torch.Tensor] = []
-        self._channel = connect.dial(holder.endpoint.token, reader.secret, holder.name, reader.patience)
-        try:
-            mapping = self._channel.call(Map(), Mapping, reader.patience)
-            arenas = [map_read_only(self._channel.receive_descriptor()) for _ in range(mapping.arenas)]
-            self._regions += [arena.bytes() for arena in arenas]
-            self._regions += [device.open_shared(allocation, reader.devices) for allocation in mapping.allocations]
-        except BaseException:
-            self.close()
-            raise
-        if not mapping.allocations:  # the holder keeps those for us while we stay connected
-            self._channel.close()
-        self._slots = mapping.slots
-        self._unpinned = {at for at, arena in enumerate(arenas) if not _pin(arena, reader.devices)}
-        self.name = "cuda-ipc" if mapping.allocations else "shm"
+        self._mapped = MappedMemory(holder, reader.secret, reader.patience, reader.devices)
+        self._slots = self._mapped.slots
+        self._unpinned = {at for at, arena in enumerate(self._mapped.arenas) if not _pin(arena, reader.devices)}
+        self.name = "cuda-ipc" if self._mapped.on_device else "shm"
 
     def prepare(self, reads: list[Read]) -> list[Task]:
         direct, buffered = [], []
@@ -83,13 +109,12 @@ class SharedMemoryLink:
         """A copy in memory cannot stall."""
 
     def close(self) -> None:
-        self._regions.clear()
-        self._channel.close()
+        self._mapped.close()
 
     def _in_one_pass(self, reads: list[Read]) -> Callable[[Snapshot], int]:
         most = self._lanes.budget // 4  # torch may make two temporaries, and the lanes' buffers need room too
         copies = [
-            CopyList(zip([read.target for read in reads], self._views(reads, slot), strict=True), most)
+            CopyList(zip([read.target for read in reads], self._mapped.views(reads, slot), strict=True), most)
             for slot in self._slots
         ]
         nbytes = sum(read.nbytes for read in reads)
@@ -112,7 +137,7 @@ class SharedMemoryLink:
 
         def filling(batch: Packed, group: list[Read], slot: list[Location]) -> CopyList:
             parts = batch.flat.split([read.box.numel for read in group])
-            views = self._views(group, slot)
+            views = self._mapped.views(group, slot)
             return CopyList((part.view(view.shape), view) for part, view in zip(parts, views, strict=True))
 
         fills = [[filling(*pair, slot) for pair in zip(packed, groups, strict=True)] for slot in self._slots]
@@ -124,20 +149,6 @@ class SharedMemoryLink:
             return nbytes
 
         return run
-
-    def _views(self, reads: list[Read], slot: list[Location]) -> list[torch.Tensor]:
-        """The holder's memory for each read."""
-
-        @cache
-        def typed(region: int, dtype: torch.dtype) -> torch.Tensor:
-            memory = self._regions[region]
-            return memory[: len(memory) // dtype.itemsize * dtype.itemsize].view(dtype)
-
-        places = [slot[read.piece] for read in reads]
-        return [
-            typed(at.region, read.dtype).as_strided(read.box.size, at.strides, at.start_of(read))
-            for read, at in zip(reads, places, strict=True)
-        ]
 
 
 def _pin(arena: Arena, devices: set[torch.device]) -> bool:
