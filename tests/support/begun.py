@@ -12,7 +12,7 @@ from shardwise.journal.checkpoints import PROVENANCE
 from shardwise.journal.folder import RunFolder
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters, load_base
-from shardwise.run import driver
+from shardwise.run import workplace
 from shardwise.run.inputs import read_inputs
 from shardwise.run.preflight import examine_model
 from shardwise.weights.checkpoint.adapter import EXTRA_KEY
@@ -29,7 +29,7 @@ def begin(root, model, *settings, update=0.0, compute_dtype="float32"):
     inputs = inputs_for(root, model, *settings)
     config, folder = inputs.config, RunFolder(Path(inputs.config.run.dir))
     try:
-        provenance = driver._begin(folder, inputs, examine_model(inputs))
+        provenance = workplace._begin(folder, inputs, examine_model(inputs))
     finally:
         folder.lock.release()
     extra = {PROVENANCE: msgspec.to_builtins(msgspec.structs.replace(provenance, compute_dtype=compute_dtype))}

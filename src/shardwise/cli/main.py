@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from shardwise.cli import check, export, plan, train, verl
+from shardwise.cli import eval as evaluate
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.journal import notices
 from shardwise.rl.workers.preemption import PreemptedError
@@ -18,7 +19,7 @@ FAILED, BAD_INPUT, REQUEUE = 1, 2, os.EX_TEMPFAIL
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("shardwise", description="RL post-training of language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, plan, check, export, verl):
+    for command in (train, evaluate, plan, check, export, verl):
         command.add_to(commands)
     options, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(options, "settings") or any(each.startswith("-") and "=" not in each for each in rest)):
