@@ -10,10 +10,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
 test test-ray test-vllm test-vllm-all test-vllm-newer: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: demo test test-gpu test-kernels test-ray test-vllm test-vllm-all test-vllm-newer lint
+.PHONY: demo demo-agent test test-gpu test-kernels test-ray test-vllm test-vllm-all test-vllm-newer lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
+
+demo-agent: .venv/.installed
+	$(BIN)/shardwise train examples/agent/sft.yaml
+	$(BIN)/shardwise train examples/agent/rl.yaml $(ARGS)
+	@echo "The same model, with the tool's answers shuffled:"
+	$(BIN)/shardwise eval runs/agent agent.tools=examples/agent/shuffled.py:room
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/run/test_ray.py $(ARGS)

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import hosts as test_hosts
+from tests.support import store
+from tests.support.store import bucket, faulty_bucket, s3_port  # noqa: F401
 
 _ROOT = Path(__file__).resolve().parent.parent
-
-pytest_plugins = ["tests.support.store"]
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -21,6 +21,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
 )
+os.environ.update(store.environment(port=9))  # a store that lacks credentials would ask a cloud's metadata address
 os.environ.pop("SHARDWISE_SECRET", None)
 
 settings.register_profile(

@@ -52,7 +52,7 @@ def test_the_manuals_commands_run(runs, clone):
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("shardwise ")]
-    assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "verl"}
+    assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "eval", "verl"}
     for command in [["train", "examples/quickstart.yaml"], *commands]:
         if {"generator.engine=vllm", "launch.backend=ray"} & set(command):
             parsing.build(parsing.read_arguments([str(ROOT / command[1]), *command[2:]]))
