@@ -19,9 +19,9 @@ import shardwise
 ROUNDS = 5
 
 
-def measure(folder: Path) -> dict[str, float]:
-    warnings.simplefilter("ignore")
-    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+def make_states() -> tuple[dict, dict]:
+    """Weights and two moments as FSDP2 holds them, and empty ones as tensor parallelism does."""
+    mesh = init_device_mesh("cpu", (2,))
     shapes = {f"{kind}.{name}": shape for kind in ("model", "m", "v") for name, shape in SHAPES["dense"].items()}
     saved = {name: zeros(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in shapes.items()}
     for tensor in saved.values():
@@ -30,22 +30,28 @@ def measure(folder: Path) -> dict[str, float]:
         name: Replicate() if (dim := cut_dim(name, shape)) is None else Shard(dim) for name, shape in shapes.items()
     }
     resharded = {name: zeros(shape, device_mesh=mesh, placements=[cuts[name]]) for name, shape in shapes.items()}
-    flat = [torch.ones(sum(each.to_local().numel() for each in saved.values())) for _ in range(2)]
-    pending = []
+    return saved, resharded
+
+
+def check_and_clear(saved: dict, resharded: dict) -> None:
+    name = "v.layers.29.down"
+    assert torch.equal(resharded[name].full_tensor(), saved[name].full_tensor())
+    resharded[name].zero_()
+
+
+def measure(folder: Path) -> dict[str, float]:
+    warnings.simplefilter("ignore")
+    rank, (saved, resharded) = dist.get_rank(), make_states()
+    flat = torch.ones(sum(each.to_local().numel() for each in saved.values()))
 
     def plain_write() -> None:
         with (folder / f"plain-{rank}").open("wb", buffering=0) as file:
-            file.write(flat[0].numpy().data)
+            file.write(flat.numpy().data)
             os.fsync(file.fileno())
 
     def torch_save(threads: int) -> None:
         writer = dcp.FileSystemWriter(folder / f"torch-{threads}", sync_files=True, thread_count=threads)
         dcp.save(saved, storage_writer=writer)
-
-    def check() -> None:
-        name = "v.layers.29.down"
-        assert torch.equal(resharded[name].full_tensor(), saved[name].full_tensor())
-        resharded[name].zero_()
 
     times: dict[str, list[float]] = {}
 
@@ -63,14 +69,21 @@ def measure(folder: Path) -> dict[str, float]:
                 timed(name, lambda: shardwise.restore(folder / "ours", state=resharded))
             else:
                 timed(name, lambda: dcp.load(resharded, checkpoint_id=folder / "torch-1"))
-            check()
-        clear(folder)
-    for index in range(ROUNDS + 1):
-        timed("one copy", lambda: flat[0].copy_(flat[1]))
-        timed("stall", lambda at=index: pending.append(shardwise.save(folder / str(at), state=saved, background=True)))
-        pending.pop().wait()
+            check_and_clear(saved, resharded)
         clear(folder)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def measure_stall(folder: Path) -> dict[str, float]:
+    saved, _ = make_states()
+    flat = [torch.ones(sum(each.to_local().numel() for each in saved.values())) for _ in range(2)]
+    pending, copies, stalls = [], [], []
+    for _ in range(ROUNDS + 1):
+        copies.append(span(lambda: flat[0].copy_(flat[1])))
+        stalls.append(span(lambda: pending.append(shardwise.save(folder / "ours", state=saved, background=True))))
+        pending.pop().wait()
+        clear(folder)
+    return {"one copy": statistics.median(copies[1:]), "stall": statistics.median(stalls[1:])}
 
 
 def clear(folder: Path) -> None:

@@ -35,6 +35,7 @@ MADE_TO_RAISE = {
     "prefetch": "test_background_work.py::test_the_failure_of_the_optimizers_prefetch_reaches_the_step",
     "rejoin": "sync/test_faults.py::test_the_failure_of_the_rejoining_thread_reaches_the_next_push",
     "relay": "run/test_ray.py::test_the_failure_of_a_relay_ends_its_worker",
+    "request": "store/test_run_folder.py::test_a_store_that_fails_is_not_taken_for_an_empty_one",
     "reward": "run/test_scorer.py::test_an_error_in_a_reward_task_reaches_the_waiter",
     "sampler": "run/test_inputs.py::test_an_error_on_the_samplers_thread_ends_the_run",
     "save": "checkpoint/test_durability.py::test_an_error_of_a_background_saves_thread_reaches_whoever_waits",

@@ -44,7 +44,7 @@ SIGNATURES = {
     "Policy.sample": "self token_ids max_tokens stop",
     "load": "state path * budget rename device",
     "save": "path * model optimizer scheduler state extra budget background group timeout",
-    "restore": "path * model optimizer scheduler state budget group timeout",
+    "restore": "path * model optimizer scheduler state budget group timeout check_first",
 }
 ERRORS = [
     "ShardwiseError",

@@ -1,6 +1,7 @@
 """`save`, `restore` and `load` on a real S3 server, also while it misbehaves."""
 
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -190,6 +191,19 @@ def test_a_lasting_fault_is_a_clear_error_that_costs_no_checkpoint(faulty_bucket
     assert_holds(url, new if (kind, request_) == ("lost", "PUT .*manifest") else old)
     save(url, state=old)
     assert len(Store(url).objects()) == 2
+
+
+def test_a_save_that_is_cut_off_after_any_request_leaves_the_old_or_the_new(faulty_bucket):
+    url, proxy, found = faulty_bucket.url, faulty_bucket.proxy, []
+    for requests in range(9):
+        save(url, state=make(1, (9, 9)), extra={"seed": 1})
+        proxy.inject("expired", after=requests)
+        with suppress(CheckpointError):
+            save(url, state=make(2, (9, 9)), extra={"seed": 2})
+        proxy.heal()
+        found.append(restore(url, state={})["seed"])
+        assert_holds(url, make(found[-1], (9, 9)))
+    assert found == sorted(found) and set(found) == {1, 2}
 
 
 def test_a_first_save_that_did_not_finish_is_no_checkpoint(faulty_bucket):

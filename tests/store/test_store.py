@@ -68,8 +68,8 @@ def test_of_two_conditional_writes_only_the_first_succeeds(store):
 @pytest.mark.parametrize("kind", ["503", "reset", "lost", "slow"])
 def test_a_passing_fault_is_ridden_out(faulty_bucket, kind):
     store, memory = Store(faulty_bucket.url, timeout=2 if kind == "slow" else 20), bytearray(len(DATA))
-    for pattern in ("PUT .*partNumber=2", "GET .*big", "PUT .*owner", "POST .*delete"):
-        if kind != "slow" or pattern.startswith("GET"):
+    for pattern in ("PUT .*partNumber=2", "GET .*big", "PUT .*owner", "POST .*delete", "GET .*list-type"):
+        if kind != "slow" or "big" in pattern:
             faulty_bucket.proxy.inject(kind, pattern, times=1, seconds=30 if kind == "slow" else 0)
     Store(faulty_bucket.url).write_parts("big", chunks(), LEAST_PART_BYTES)
     store.read_into("big", 0, memory)

@@ -1,6 +1,5 @@
 """Object storage, through obstore, which takes credentials and endpoints from the environment."""
 
-import itertools
 import math
 import os
 import re
@@ -113,8 +112,10 @@ class Store:
         backoff = {"init_backoff": patience / 600, "max_backoff": patience / 10, "base": 3}
         retries = {"max_retries": 100, "retry_timeout": patience, "backoff": backoff}
         # As `client_options`, these would displace the environment's, such as AWS_ALLOW_HTTP.
-        limits = {"timeout": f"{self._timeout * 1000:.0f}ms", "read_timeout": f"{self._timeout * 500:.0f}ms"}
-        return getattr(self._obstore.store, _CLIENTS[scheme])(bucket, config=limits, retry_config=retries)
+        config = {"timeout": f"{self._timeout * 1000:.0f}ms", "read_timeout": f"{self._timeout * 500:.0f}ms"}
+        if scheme == "s3" and not {"AWS_ALLOW_HTTP", "AWS_UNSIGNED_PAYLOAD"} & os.environ.keys():
+            config["unsigned_payload"] = "true"  # TLS protects the bytes, and a signature would hash them all
+        return getattr(self._obstore.store, _CLIENTS[scheme])(bucket, config=config, retry_config=retries)
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
@@ -251,12 +252,12 @@ class Store:
     def objects(self, folder: str = "") -> dict[str, int]:
         """The size of every object under a folder, at any depth, by its name relative to that folder."""
         with self._request("list", folder):
-            found = list(itertools.chain.from_iterable(self._client.list(self._key(folder) or None, chunk_size=1000)))
+            found = self._insist(lambda: self._client.list(self._key(folder) or None).collect())
         return dict(sorted((self._within(folder, each["path"]), each["size"]) for each in found))
 
     def children(self, folder: str = "") -> Listing:
         with self._request("list", folder):
-            found = self._client.list_with_delimiter(self._key(folder) or None)
+            found = self._insist(lambda: self._client.list_with_delimiter(self._key(folder) or None))
         objects = {self._within(folder, each["path"]): each["size"] for each in found["objects"]}
         return Listing(objects, sorted(self._within(folder, each) for each in found["common_prefixes"]))
 
@@ -276,13 +277,12 @@ class Store:
         else:
             self.delete([f"{folder}/{name}".lstrip("/") for name in self.objects(folder)])
 
-    def _insist(self, request: Callable[[], object]) -> None:
-        """After a broken connection obstore repeats no request that may have had its effect. Ours can be repeated."""
+    def _insist(self, request: Callable[[], Any]) -> Any:
+        """Repeat a request whose connection broke, as obstore does not for a listing or a conditional write."""
         deadline = time.monotonic() + self._timeout / 2
         while True:
             try:
-                request()
-                return
+                return request()
             except self._obstore.exceptions.GenericError as error:
                 if "HTTP error" not in str(error) or time.monotonic() > deadline:
                     raise

@@ -1,7 +1,7 @@
 """Finish a save on a thread, from one copy of the state."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from shardwise.weights import device, disk
 from shardwise.weights.checkpoint.peers import Peers
 from shardwise.weights.transport.copying import CopyList
 
-_ALIGNMENT = 8
+_ALIGNMENT = 64
 
 log = logging.getLogger(__name__)
 
@@ -46,26 +46,36 @@ def _with_failure_logged(finish: Callable[[], None]) -> None:
 
 
 class _Snapshots:
-    """Keeps the copy's buffer between saves: fresh memory is several times slower to write."""
+    """Keeps the copy between saves: fresh memory is several times slower to write, and cutting it up takes time."""
 
     def __init__(self) -> None:
         self.pending: PendingSave | None = None
-        self._buffer: torch.Tensor | None = None
+        self._kinds: list[tuple[torch.Size, torch.dtype, torch.device]] = []
+        self._copies: list[torch.Tensor] = []
 
     def take(self, views: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        sizes = [-(-view.nbytes // _ALIGNMENT) * _ALIGNMENT for view in views]
         devices = device.accelerators(views)
-        if self._buffer is None or len(self._buffer) < sum(sizes):
-            self._buffer = None
-            self._buffer = device.byte_buffer(sum(sizes), pinned=bool(devices))
-        blocks = self._buffer[: sum(sizes)].split(sizes) if sizes else []
-        copies = [b[: v.nbytes].view(v.dtype).view(v.shape) for b, v in zip(blocks, views, strict=True)]
-        device.synchronize(devices)
-        CopyList(zip(copies, views, strict=True)).run_and_wait()
-        return copies
+        kinds = [(view.shape, view.dtype, view.device) for view in views]
+        if kinds != self._kinds:
+            self.free()
+            self._copies, self._kinds = _host_tensors_like(views, devices), kinds
+        if devices:
+            device.synchronize(devices)
+            CopyList(zip(self._copies, views, strict=True)).run_and_wait()
+        elif views:  # within the host, preparing the copies would cost more than it saves
+            with torch.inference_mode():
+                torch._foreach_copy_(self._copies, list(views))
+        return self._copies
 
     def free(self) -> None:
-        self._buffer = None
+        self._kinds, self._copies = [], []
+
+
+def _host_tensors_like(views: Sequence[torch.Tensor], devices: Collection[torch.device]) -> list[torch.Tensor]:
+    """Dense ones, in one buffer."""
+    sizes = [-(-view.nbytes // _ALIGNMENT) * _ALIGNMENT for view in views]
+    blocks = device.host_buffer(sum(sizes), devices).split(sizes) if sizes else []
+    return [block[: view.nbytes].view(view.dtype).view(view.shape) for block, view in zip(blocks, views, strict=True)]
 
 
 _snapshots = _Snapshots()
