@@ -1,6 +1,8 @@
 import os
 import resource
 import signal
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 
 from shardwise import CheckpointError, InputError, load, restore, save
 from shardwise.errors import DamagedCheckpointError
-from shardwise.weights.checkpoint import manifest, reading
+from shardwise.weights.checkpoint import manifest, reading, writing
 from tests.checkpoint.kills import kill_many
 from tests.support import states
 from tests.support.processes import Process, on_all, ranks, run_ranks
@@ -173,3 +175,16 @@ def test_somebody_elses_manifest_is_not_overwritten(tmp_path):
     (tmp_path / manifest.NAME).write_text("mine")
     with pytest.raises(InputError, match="is not a checkpoint"):
         save_version(tmp_path, 1)
+
+
+def save_and_end(path):
+    lay_out = writing.lay_out
+    writing.lay_out = lambda *arguments: (time.sleep(0.3), lay_out(*arguments))[1]
+    save(path, state={"w": torch.ones(3)}, extra={"version": 1}, background=True)
+    threading._shutdown()  # the first thing that an ending interpreter does
+
+
+def test_a_program_that_ends_without_waiting_still_finishes_its_save(tmp_path):
+    with Process() as process:
+        process.call(save_and_end, tmp_path)
+    assert restore(tmp_path, state={}) == {"version": 1}

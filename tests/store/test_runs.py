@@ -2,6 +2,7 @@
 
 import shutil
 
+import peft
 import torch
 import transformers
 
@@ -48,3 +49,17 @@ def test_a_run_lives_in_a_bucket_from_its_model_to_its_export(runs, bucket, tmp_
         torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "expected"), rtol=0, atol=0)
         visible = [{path.name for path in (tmp_path / each).glob("[!.]*")} for each in (name, "expected")]
         assert visible[0] == visible[1]
+
+
+def test_adapters_in_a_bucket_are_merged_into_a_base_that_lies_there(runs, bucket, tmp_path):
+    for path in runs.model.iterdir():
+        upload(path, Url.open(bucket.url) / "model" / path.name)
+    settings = (f"model.path={bucket.url}/model", f"checkpoint.url={bucket.url}/run", "lora.rank=2", "run.steps=1")
+    outcome = runs.attempt("run", *settings, prepare=bucket.prepare(tmp_path))
+    assert outcome.code == 0, outcome.err
+    shutil.rmtree(tmp_path / "run")
+    assert main(["export", f"{bucket.url}/run", str(tmp_path / "adapter"), "--model", f"{bucket.url}/model"]) == 0
+    assert main(["export", f"{bucket.url}/run/checkpoints/step-1", str(tmp_path / "merged"), "--merge"]) == 0
+    base = transformers.AutoModelForCausalLM.from_pretrained(runs.model)
+    expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close(weights(tmp_path / "merged"), expected.state_dict())

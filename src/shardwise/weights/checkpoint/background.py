@@ -1,6 +1,7 @@
 """Finish a save on a thread, from one copy of the state."""
 
 import logging
+import threading
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -74,7 +75,7 @@ class _Snapshots:
 def _host_tensors_like(views: Sequence[torch.Tensor], devices: Collection[torch.device]) -> list[torch.Tensor]:
     """Dense ones, in one buffer."""
     sizes = [-(-view.nbytes // _ALIGNMENT) * _ALIGNMENT for view in views]
-    blocks = device.host_buffer(sum(sizes), devices).split(sizes) if sizes else []
+    blocks = device.byte_buffer(sum(sizes), pinned=bool(devices)).split(sizes) if sizes else []
     return [block[: view.nbytes].view(view.dtype).view(view.shape) for block, view in zip(blocks, views, strict=True)]
 
 
@@ -85,6 +86,15 @@ def settle() -> None:
     """Wait for the last background save, and raise its failure if nobody has heard of it."""
     if _snapshots.pending:
         _snapshots.pending.wait()
+
+
+def _finish_before_exit() -> None:
+    if _snapshots.pending:
+        _snapshots.pending._job.join(_snapshots.pending._timeout)
+
+
+# An ending interpreter closes its thread pools, which a save needs, before it waits for threads or runs `atexit`.
+threading._register_atexit(_finish_before_exit)  # type: ignore[attr-defined]
 
 
 def start(
