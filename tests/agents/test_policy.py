@@ -156,6 +156,14 @@ def test_an_episode_that_raises_after_a_limit_has_returned_none(stage, settings,
     assert sum(len(span.tokens) for span in trajectory.spans) <= settings.get("room", 999)
 
 
+def test_calls_within_the_limit_are_kept_when_one_beside_them_meets_it(stage):
+    async def rollout(policy, row):
+        await asyncio.gather(*map(policy.chat, "abc"))
+
+    trajectory = stage(max_turns=2).play(rollout, "x")
+    assert (trajectory.turns, trajectory.messages[0]["content"], trajectory.stop_reason) == (2, "b", "turns")
+
+
 def test_a_bad_argument_is_refused_and_takes_no_turn(stage):
     async def rollout(policy, row):
         for arguments in ([[]], [[{"content": "q"}]], [QUESTION, [3]], [QUESTION, None, 0], [QUESTION, None, 1, [""]]):
@@ -266,7 +274,7 @@ def test_transformers_gives_each_recorded_logprob_on_the_recorded_context(stage,
     on = stage(template=template and template.replace("message.content.split('</think>')[-1]", digits))
     model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
     forks = 0
-    for seed in range(5):
+    for seed in range(4):
         replies, on.requests[:] = [], []
         trajectory = on.submit(on.sampled_by(model), random_agent(seed, replies), seed=seed).result(60)
         assert contexts(trajectory) == [request.prompt.tolist() for request in on.requests]

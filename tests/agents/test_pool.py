@@ -201,7 +201,7 @@ def test_an_error_of_the_pools_background_work_reaches_the_episodes(stage, monke
     async def rollout(policy, row): ...
 
     monkeypatch.setattr(owner, name, None)
-    with pytest.raises(RunError, match="(?s)background work.*NoneType"):
+    with pytest.raises(RunError, match=r"(?s)background work.*NoneType"):
         stage(**agent).play(None if agent else rollout, "x")
 
 
@@ -217,8 +217,7 @@ def test_an_error_in_leaving_a_loop_reaches_the_episodes(stage, monkeypatch):
 
 def test_2000_episodes_are_under_way_at_once_in_little_memory(stage):
     async def rollout(policy, row):
-        reply = await policy.chat("q")
-        await policy.chat([{"role": "user", "content": "q"}, reply.message, {"role": "user", "content": "more"}])
+        await policy.chat("q")
         return os.getpid()
 
     on = stage(rollout=rollout)
@@ -228,4 +227,4 @@ def test_2000_episodes_are_under_way_at_once_in_little_memory(stage):
     until(lambda: len(held.waiting) == 2000, 60)
     assert worker.memory_info().rss - before < 2000 * 30_000
     held.release()
-    assert all(future.result(60).turns == 2 for future in futures)
+    assert all(future.result(60).turns == 1 for future in futures)

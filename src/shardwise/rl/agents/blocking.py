@@ -31,8 +31,9 @@ class Threads(threads.Pool):
         finally:
             thread.close()
 
-    def busy_for(self, episode: int) -> bool:
-        return any(owner == episode for owner, _ in list(self.under_way))
+    def calls_of(self, episode: int) -> list["Future[Any]"]:
+        """Those that are under way."""
+        return [call for owner, call in list(self.under_way) if owner == episode]
 
 
 class OwnThread:

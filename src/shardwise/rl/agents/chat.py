@@ -53,6 +53,7 @@ class ChatFormat:
         """For a conversation that ends with `reply`. None if the template does not show the reply whole."""
         try:
             text = self.renderer.closed_text(answered)
+            closing, trailer = self._ending
         except InputError:  # if a later call has these messages, it reports the error
             return None
         shown = _without_spaces(text)
@@ -61,7 +62,6 @@ class ChatFormat:
         ):
             return None
 
-        closing, trailer = self._ending
         sampled_end = "" if eos is None else self.tokenizer.decode([eos])
         if sampled_end not in closing and text.rstrip().endswith(sampled_end):  # as after a tool call, in some
             closing = text[text.rindex(sampled_end) :]

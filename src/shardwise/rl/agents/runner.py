@@ -86,7 +86,8 @@ class Runner:
         except BaseException as error:  # such as `sys.exit` in the user's code
             ended = Ended(number, None, encodable(plugins.describe_failure(error)))
         self._end(number, episode, running)
-        while running.abandoned and self._threads.busy_for(number):
+        calls = self._threads.calls_of(number) if running.abandoned else []
+        while not all(call.done() for call in calls):
             await asyncio.sleep(_PULSE_SECONDS)
         self._tell(ended)
 
@@ -99,6 +100,8 @@ class Runner:
             ):  # a client raises an error of its own for a limit
                 raise
             score = None
+            while running.awaited:  # replies that were asked for within the limit, beside the call that met it
+                await asyncio.wait(running.awaited.values())
         trajectory = episode.trajectory(score)
         if episode.limit and not trajectory.spans and not self._warned:
             self._warned = True
