@@ -114,11 +114,10 @@ def without_computing():
     """Ranks that are forked within it answer at once, which leaves the driver's share of the work."""
 
     def forward_backward(self, micro_batches, loss):
-        counts = [len(batch.targets) for batch in micro_batches]
-        return [Outcome(torch.zeros(count), torch.zeros(5), count, count) for count in counts]
+        return [Outcome(each, torch.zeros(5), len(each), len(each)) for each in forward(self, micro_batches)]
 
     def forward(self, micro_batches):
-        return [torch.zeros(len(batch.targets)) for batch in micro_batches]
+        return [torch.zeros(sum(len(each.trained()) for each in batch.entries)) for batch in micro_batches]
 
     return mock.patch.multiple(
         TrainedBackend, forward=forward, forward_backward=forward_backward, optim_step=lambda self, lr: 1.0

@@ -223,4 +223,4 @@ def test_a_run_with_lora_learns_validates_and_resumes(runs):
     runs.train("resumed", *settings, "run.steps=2")
     assert "resuming from" in runs.train("resumed", *settings, "run.steps=4").err
     assert [line["loss"] for line in runs.lines("resumed")] == [line["loss"] for line in runs.lines("whole")]
-    assert runs.lines("whole")[-1]["val/loss"] < runs.lines("whole", "validation.jsonl")[0]["loss"]
+    assert runs.lines("whole")[-1]["val/loss"] < runs.lines("whole", "validation.jsonl")[0]["val/loss"]

@@ -157,7 +157,7 @@ def refuse(file):
         ([bad([5, 53, 7], [0, 0, 1])], "datum 3: token 1 has the id 53, beyond the model's vocabulary of 53"),
         ([bad([5, 6, 47])], "datum 3: token 2 has a weight, but its id 47 is never sampled"),
         ([bad(weights=[1, 1, 1])], "datum 3: the weight of its first token must be 0"),
-        ([shortened], r"datum 3: it has 2 tokens, but its weights has the shape \(3,\)"),
+        ([shortened], "datum 3: it has 2 tokens, but 3 entries in its weights"),
         ([bad(advantages=[0, 1, math.nan])], "datum 3: its advantages must be finite, and entry 2 is nan"),
         ([bad([5] * 31, [0] + [1] * 30)], "datum 3: it is too long: it has 31 tokens, and the model's context is 30"),
         ([bad(images=[b"png"])], "datum 3: it has an image, and this model takes none"),
@@ -235,4 +235,4 @@ def test_the_driver_never_holds_a_copy_of_a_step(tiny):
         rise, largest_call, metrics = process.call(large_step, tiny())
     assert metrics["tokens/trained"] == 256 * 7168
     assert rise < 2
-    assert largest_call < 3 * 8192 * 24
+    assert largest_call < 3 * 8192 * 8

@@ -19,6 +19,11 @@ def repeated(value: float, length: int) -> Reals:
     return np.ndarray(length, np.float32, np.float32(value).tobytes(), strides=(0,))
 
 
+def is_repeated(array: NDArray[Any]) -> bool:
+    """Whether it is such an array as `repeated` makes."""
+    return array.strides == (0,) and array.dtype == np.float32 and len(array) > 0
+
+
 class Datum:
     """A sequence of token ids, the weight of each in the loss, and any further columns.
 
@@ -63,6 +68,16 @@ class Datum:
         column = self._columns[name]
         return np.concatenate(column) if isinstance(column, Pieces) else column
 
+    def pieces(self, name: str) -> list[NDArray[Any]]:
+        """A column as the arrays that `read` would join."""
+        column = self._columns[name]
+        return column if isinstance(column, Pieces) else [column]
+
+    def only(self, names: Sequence[str]) -> "Datum":
+        """With no images, and no further columns but these. It shares its arrays with this one."""
+        kept = {name: Pieces(self.pieces(name)) for name in ("tokens", "weights", *names) if name in self}
+        return Datum(images=(), **kept)
+
     def __contains__(self, name: str) -> bool:
         return name in self._columns
 
@@ -93,12 +108,21 @@ class Datum:
         return f"Datum({len(self)} tokens; {', '.join(self.names[1:])})"
 
     def to_wire(self) -> object:
-        return self.images, {name: self.read(name) for name in self.names}
+        """A piece that repeats one value travels as that value and its length."""
+        columns = {
+            name: [(piece[0].item(), len(piece)) if is_repeated(piece) else piece for piece in self.pieces(name)]
+            for name in self.names
+        }
+        return self.images, columns
 
     @classmethod
     def from_wire(cls, value: Any) -> "Datum":
         images, columns = value
-        return cls(images=images, **columns)
+        joined = {
+            name: np.concatenate([piece if isinstance(piece, np.ndarray) else repeated(*piece) for piece in pieces])
+            for name, pieces in columns.items()
+        }
+        return cls(images=images, **joined)
 
 
 def _as_numbers(name: str, values: Any) -> NDArray[Any]:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise.rl.records.arrays import Reals, as_ids, as_reals
+from shardwise.rl.records.arrays import Reals
 from shardwise.rl.records.packing import packing_order, shared_lengths
-from shardwise.rl.trainer.entries import Entry
-from shardwise.rl.trainer.messages import MicroBatch
+from shardwise.rl.trainer.messages import Entry, MicroBatch
 
-_MOST_SHARING = 16  # attention still gathers a shared token's keys for each of its datums
+_MOST_SHARING = 16  # a shared token still travels, and has its keys gathered, for each of its datums
 
 
 @dataclass(order=True, slots=True)
@@ -44,22 +43,11 @@ class Plan:
         return self._members[at] if at < len(self._members) else []
 
     def micro_batch(self, round_: int, rank: int, columns: Sequence[str]) -> MicroBatch:
-        """Gather a micro-batch's arrays. A column that a datum lacks is NaN there."""
+        """Its datums have only these columns. Picking out the trained tokens is left to the ranks, which are many."""
         entries = [self.entries[index] for index in self.members(round_, rank)]
-        masks = [entry.datum.read("weights") != 0 for entry in entries]
-
-        def of_trained(name: str) -> list[Reals]:
-            return [
-                entry.datum.read(name)[mask] if name in entry.datum else np.full(mask.sum(), np.nan, np.float32)
-                for entry, mask in zip(entries, masks, strict=True)
-            ]
-
         return MicroBatch(
-            lines=[entry.line() for entry in entries],
-            lengths=[entry.length for entry in entries],
-            trained=[as_ids(np.flatnonzero(mask)) for mask in masks],
-            targets=np.concatenate([as_ids([]), *of_trained("tokens")]),
-            columns={name: np.concatenate([as_reals([]), *of_trained(name)]) for name in columns},
+            entries=[entry._replace(datum=entry.datum.only(columns)) for entry in entries],
+            columns=list(columns),
             images={key: file for each in entries for key, file in zip(each.images, each.datum.images, strict=False)},
             last=round_ == self.rounds - 1,
             pass_has_images=self._has_images,
@@ -72,9 +60,8 @@ class Plan:
     def spread(self, round_: int, rank: int, values: Reals, into: list[Reals]) -> None:
         """Put the values of a micro-batch's trained tokens in their places."""
         for index in self.members(round_, rank):
-            mask = self.entries[index].datum.read("weights") != 0
-            count = np.count_nonzero(mask)
-            into[index][mask], values = values[:count], values[count:]
+            trained = self.entries[index].trained()
+            into[index][trained], values = values[: len(trained)], values[len(trained) :]
 
 
 def _cut_micro_batches(entries: Sequence[Entry], ranks: int, most_tokens: int, *, packed: bool) -> list[list[int]]:
@@ -87,18 +74,19 @@ def _cut_micro_batches(entries: Sequence[Entry], ranks: int, most_tokens: int, *
     else:
         order = sorted(range(len(entries)), key=lambda index: -entries[index].read)
     lengths = [entries[index].read for index in order]
+    whole = [entries[index].length - 1 for index in order]
 
     def cut(limit: int) -> list[_Cut]:
-        current, gathered = _Cut(lengths[0], 0, 1), lengths[0]
+        current, gathered = _Cut(lengths[0], 0, 1), whole[0]
         cuts = [current]
         for at in range(1, len(lengths)):
             added = lengths[at] - shared[at] if packed else lengths[current.start]
-            gathered += lengths[at]
+            gathered += whole[at]
             if current.tokens + added <= limit and gathered <= _MOST_SHARING * most_tokens:
                 current.tokens += added
                 current.stop = at + 1
             else:
-                current, gathered = _Cut(lengths[at], at, at + 1), lengths[at]
+                current, gathered = _Cut(lengths[at], at, at + 1), whole[at]
                 cuts.append(current)
         return cuts
 

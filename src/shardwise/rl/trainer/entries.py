@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.distribution import Distribution
-from shardwise.rl.records.arrays import Ids, Reals
-from shardwise.rl.records.datum import Datum
-from shardwise.rl.records.packing import Line
-from shardwise.rl.trainer.messages import ModelLimits
+from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.datum import Datum, is_repeated
+from shardwise.rl.trainer.messages import Entry, ModelLimits
 
 
 class Picture(NamedTuple):
@@ -22,19 +21,6 @@ class Picture(NamedTuple):
 
 CountImageTokens = Callable[[Mapping[str, Picture]], Mapping[str, int]]
 """For images by their keys, how many tokens stand for each."""
-
-
-class Entry(NamedTuple):
-    """A checked datum. It holds no array of its own, as a step's datums together can be very large."""
-
-    datum: Datum
-    length: int
-    read: int  # how many tokens the model must read: those before the last trained one. 0 if none is trained
-    images: tuple[str, ...]  # the keys of those among these tokens
-    places: tuple[tuple[int, int], ...]  # where each image's tokens start and stop
-
-    def line(self) -> Line:
-        return Line(self.images, self.datum.read("tokens")[: self.read], places=self.places)
 
 
 class Reader:
@@ -88,11 +74,11 @@ class Reader:
             raise InputError(f"{where}: images need packed sequences, which this model cannot take: {obstacle}")
 
     def _entry(self, datum: Datum, distribution: Distribution, keys: list[str], sizes: Mapping[str, int]) -> Entry:
-        tokens, weights = datum.read("tokens"), datum.read("weights")
+        tokens = datum.read("tokens")
         for name in datum.names:
             if name != "tokens":
-                _check_column(name, weights if name == "weights" else datum.read(name), len(tokens))
-        trained = weights != 0
+                _check_column(datum, name, len(tokens))
+        trained = datum.read("weights") != 0
         self._check_tokens(tokens, trained, distribution)
         read = len(tokens) - 1 - int(trained[::-1].argmax()) if trained.any() else 0
         places = [place for place in self._places(tokens, [sizes[key] for key in keys]) if place[0] < read]
@@ -129,10 +115,11 @@ class Reader:
         return [(int(found[end - size]), int(found[end - 1]) + 1) for size, end in zip(sizes, ends, strict=True)]
 
 
-def _check_column(name: str, values: Reals, length: int) -> None:
-    if values.shape != (length,):
-        raise InputError(f"it has {length} tokens, but its {name} has the shape {values.shape}")
-    finite = np.isfinite(values)
-    if not finite.all():
-        at = int(finite.argmin())
+def _check_column(datum: Datum, name: str, length: int) -> None:
+    pieces = datum.pieces(name)
+    if (found := sum(map(len, pieces))) != length:
+        raise InputError(f"it has {length} tokens, but {found} entries in its {name}")
+    if not all(np.isfinite(piece[:1] if is_repeated(piece) else piece).all() for piece in pieces):
+        values = datum.read(name)
+        at = int(np.isfinite(values).argmin())
         raise InputError(f"its {name} must be finite, and entry {at} is {values[at]}")

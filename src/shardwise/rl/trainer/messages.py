@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.arrays import Ids, Reals
-from shardwise.rl.records.packing import Line
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.packing import Indices, Line
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights.sync.settings import SyncSettings
 
@@ -50,15 +52,29 @@ class ModelLimits(msgspec.Struct, frozen=True):
     placeholders: tuple[int, ...]  # the ids that stand for images; none if it takes none
 
 
+class Entry(NamedTuple):
+    """A checked datum. It holds no array of its own, as a step's datums together can be very large."""
+
+    datum: Datum
+    length: int
+    read: int  # how many tokens the model must read: those before the last trained one. 0 if none is trained
+    images: tuple[str, ...]  # the keys of those among these tokens
+    places: tuple[tuple[int, int], ...]  # where each image's tokens start and stop
+
+    def line(self) -> Line:
+        return Line(self.images, self.datum.read("tokens")[: self.read], places=self.places)
+
+    def trained(self) -> Indices:
+        """The indices of the tokens with a weight."""
+        return np.flatnonzero(self.datum.read("weights") != 0)
+
+
 class MicroBatch(msgspec.Struct, frozen=True, eq=False):
     """The datums of one forward pass. It is empty on a rank that only has to join the others' collectives."""
 
-    lines: list[Line]  # what the model reads: nothing from a datum's last trained token on
-    lengths: list[int]  # of the whole datums
-    trained: list[Ids]  # for each datum, the indices of its tokens with a weight
-    targets: Ids  # the ids of all those tokens, joined
-    columns: dict[str, Reals]  # for the same tokens, `weights` among them
-    images: dict[str, bytes]  # by key
+    entries: list[Entry]
+    columns: list[str]  # those that the loss gets
+    images: dict[str, bytes]  # by key, so that a group's travel once
     last: bool = True  # of this rank's part of the pass
     pass_has_gradient: bool = True  # false if it is known to be 0, which saves the backward pass
     pass_has_images: bool = False  # in any datum, on any rank, also those that have no weight and are not run

@@ -12,8 +12,8 @@ from shardwise.rl.algorithms.objective import is_built_in, needed_columns
 from shardwise.rl.algorithms.settings import LOSSES, SFT, AlgorithmSettings
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.batching import Plan
-from shardwise.rl.trainer.entries import Entry, Reader
-from shardwise.rl.trainer.messages import BatchResult, MicroBatch, PassResult, Sums, TrainerSetup
+from shardwise.rl.trainer.entries import Reader
+from shardwise.rl.trainer.messages import BatchResult, Entry, MicroBatch, PassResult, Sums, TrainerSetup
 from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 
 _READ_BY_OUR_LOSSES = ("advantages", "rollout_logprobs", "reference_logprobs")

@@ -59,23 +59,32 @@ class Forward:
 
     def collate(self, batch: MicroBatch) -> Collated:
         """Lay a micro-batch out, and move it to the device. An empty one gets a token, to join the collectives."""
+        entries = batch.entries
+        trained = [entry.trained() for entry in entries]
         # A datum's regime goes by its whole length, as when transformers is given it alone.
-        regimes = [self._rotary.regime(length) for length in batch.lengths]
+        lines = [entry.line()._replace(regime=self._rotary.regime(entry.length)) for entry in entries]
         if "rollout_logprobs" in batch.columns:
-            self._warn_of_changed_regimes(batch, regimes)
-        lines = [line._replace(regime=regime) for line, regime in zip(batch.lines, regimes, strict=True)]
+            self._warn_of_changed_regimes(lines, trained)
         lines = lines or [Line((), as_ids([0]), regime=self._rotary.regime(1))]
         layout = self._padded(lines) if self.obstacle else self._packed(lines, batch.images)
-        positions = [path[trained - 1] for path, trained in zip(layout.paths, batch.trained, strict=False)]
-        counts = [len(trained) for trained in batch.trained]
+        positions = [path[indices - 1] for path, indices in zip(layout.paths, trained, strict=False)]
+
+        def of_trained(name: str, dtype: type[np.number]) -> NDArray[Any]:
+            """A column that a datum lacks is NaN there."""
+            parts = [
+                entry.datum.read(name)[indices] if name in entry.datum else np.full(len(indices), np.nan)
+                for entry, indices in zip(entries, trained, strict=True)
+            ]
+            return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)
+
         return Collated(
             inputs=layout.inputs,
             regimes=regimes_of(layout.regimes, self._on),
-            computed=layout.inputs["input_ids"].numel() if batch.lines else 0,
+            computed=layout.inputs["input_ids"].numel() if entries else 0,
             positions=self._upload(np.concatenate([np.arange(0), *positions])),
-            targets=self._upload(batch.targets.astype(np.int64)),
-            sample=self._upload(np.arange(len(counts)).repeat(counts)),
-            columns=self._upload_columns(batch.columns),
+            targets=self._upload(of_trained("tokens", np.int64)),
+            sample=self._upload(np.arange(len(trained)).repeat([len(indices) for indices in trained])),
+            columns=self._upload_columns({name: of_trained(name, np.float32) for name in batch.columns}),
         )
 
     def __call__(
@@ -135,10 +144,10 @@ class Forward:
         names.insert(1, "weights")
         return dict(zip(names, self._upload(np.stack([columns[name] for name in names])), strict=True))
 
-    def _warn_of_changed_regimes(self, batch: MicroBatch, regimes: list[int]) -> None:
-        for trained, regime in zip(batch.trained, regimes, strict=True):
-            prompt_length = int(trained[0])
-            if regime != self._rotary.regime(prompt_length) and not self._told_of_regimes:
+    def _warn_of_changed_regimes(self, lines: list[Line], trained: list[Indices]) -> None:
+        for line, indices in zip(lines, trained, strict=True):
+            prompt_length = int(indices[0])
+            if line.regime != self._rotary.regime(prompt_length) and not self._told_of_regimes:
                 self._told_of_regimes = True
                 log.warning(
                     "a sample grew past %d tokens, where this model's rotary frequencies change. It is trained with "
