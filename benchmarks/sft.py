@@ -100,7 +100,7 @@ def with_trl(rows: list[dict], scratch: Path, steps: int, way: str) -> tuple[flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=16, help="in each step")
+    parser.add_argument("--rows", type=int, default=8, help="in each step")
     parser.add_argument("--steps", type=int, default=1, help="that are timed, after one that is not")
     parser.add_argument("--ways", nargs="*", choices=TRL_WAYS, default=list(TRL_WAYS), help="of setting TRL up")
     options = parser.parse_args()

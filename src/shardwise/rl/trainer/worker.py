@@ -116,18 +116,19 @@ class TrainerWorker:
         dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
         self._publisher = Publisher(
             self.policy.state(),
-            address or addresses.join(self._ip, 0),
+            address or self._setup.sync.url or addresses.join(self._ip, 0),
             mode=mode,
             dtype=ComputedIn(policy.staged_dtypes()),  # buffers stay exact
             timeout=self._setup.timeout,
             slots=slots,
             budget=self._setup.budget,
+            delta=self._setup.sync.delta,
         )
         self._staged_on = self._device.type if slots == "device" else "host"
         if mode == "staged":
             elements = sum(each.numel() for each in _shards(parameters.values()))
             self._staged_bytes = SLOTS[mode] * dtype.itemsize * elements
-        return self._publisher.address
+        return self._publisher.own_address
 
     def unpublish(self) -> None:
         publisher, self._publisher = self._publisher, None

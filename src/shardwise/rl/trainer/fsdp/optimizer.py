@@ -82,7 +82,7 @@ class StreamedAdamW(torch.optim.Optimizer):
         if tier == "disk":
             local = torch.empty(shape, device=device.HOST)  # never touched: a file takes its place
         elif tier == "host":
-            memory = device.byte_buffer(shape.numel() * torch.float32.itemsize, pinned=bool(self._accelerators))
+            memory = device.host_buffer(shape.numel() * torch.float32.itemsize, self._accelerators)
             local = memory.view(torch.float32).view(shape).zero_()
         else:
             local = torch.zeros(shape, device=self._device)
