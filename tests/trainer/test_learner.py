@@ -182,6 +182,16 @@ def test_a_step_does_only_the_work_that_the_gradient_needs(tiny):
     assert run_ranks(1, work_of_a_step, tiny(), flat, GRPO)[0][1] == 0
 
 
+def steps_with_silent_episodes(folder):
+    learner, silent = learner_for(folder), Sample(Trajectory([], [], 1.0, "eos"), 1.0)
+    flat = Sample(samples(1)[0].trajectory, 0.0)
+    return [step(learner, batch, 100).metrics["tokens/trained"] for batch in ([silent], [silent, flat])]
+
+
+def test_an_episode_need_not_have_sampled_anything(tiny):
+    assert run_ranks(1, steps_with_silent_episodes, tiny()) == [[0, samples(1)[0].trajectory.length]]
+
+
 def one_micro_batch_at_a_time(folder):
     learner = learner_for(folder)
     events, collate = passes_of(learner), learner.sharded.forward.collate

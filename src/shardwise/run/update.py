@@ -45,6 +45,9 @@ def update_policy(verbs: Verbs, groups: Groups, advantages: Advantages, config: 
         _mini_batch(verbs, groups[index::stride], advantages[index::stride], config)
         for index in range(min(stride, len(groups)))
     ]
+    batches = [batch for batch in batches if batch.tokens]  # an episode need not ask for any reply
+    if not batches:
+        return UpdateResult({"loss": 0.0, "grad_norm": 0.0, "tokens/trained": 0, "tokens/computed": 0}, 0)
     for batch in batches[1:]:
         _add_column(batch.data, "old_logprobs", verbs.forward(batch.data))
 
@@ -74,16 +77,20 @@ def _mini_batch(verbs: Verbs, groups: Groups, advantages: Advantages, config: Co
     lengths = [trajectory.length for trajectory in trajectories]
     weights = token_weights(algorithm.chosen_aggregation, lengths, config.rollout.max_new_tokens)
 
-    runs = [bool(advantage) or algorithm.needs_flat_samples for advantage in values]
-    if not any(runs):  # one group always runs, which keeps the log-probability check alive
-        runs = [index < len(groups[0]) for index in range(len(runs))]
+    runs = [
+        length > 0 and (advantage != 0 or algorithm.needs_flat_samples)
+        for length, advantage in zip(lengths, values, strict=True)
+    ]
+    if not any(runs):  # a group's worth always runs, which keeps the log-probability check alive
+        for index in [index for index, length in enumerate(lengths) if length][: len(groups[0])]:
+            runs[index] = True
     data = []
     for trajectory, advantage, weight, is_run in zip(trajectories, values, weights, runs, strict=True):
         if is_run:
             data += trajectory.data(advantage, weight=weight)
         elif any(span.images for span in trajectory.spans):
             data += trajectory.data(weight=0.0)  # so the vision tower has a gradient of 0, and not none
-    if algorithm.kl_coef:
+    if algorithm.kl_coef and data:
         _add_column(data, "reference_logprobs", verbs.forward(data, model="reference"))
     return _MiniBatch(data, sum(lengths))
 
@@ -97,12 +104,12 @@ def _metrics(batches: list[_MiniBatch], passes: list[PassResult], steps: list[St
     """Means over the updates, or over the tokens that were run. Counts of tokens are those of one epoch."""
     clip_fractions = []
     for index, result in enumerate(passes):
-        part_run = result.metrics["tokens/trained"] / max(1, batches[index % len(batches)].tokens)
+        part_run = result.metrics["tokens/trained"] / batches[index % len(batches)].tokens
         clip_fractions.append(result.metrics["clip_fraction"] * part_run)
     metrics = {"loss": _mean([result.loss for result in passes]), "clip_fraction": _mean(clip_fractions)}
     if "kl" in passes[0].metrics:
         metrics["kl"] = _mean([result.metrics["kl"] for result in passes])
-    tokens_run = max(1, sum(result.metrics["tokens/trained"] for result in passes))
+    tokens_run = sum(result.metrics["tokens/trained"] for result in passes)
     return metrics | {
         "entropy": sum(result.sums.entropy for result in passes) / tokens_run,
         "logprob_gap": sum(result.sums.logprob_gap for result in passes) / tokens_run,
