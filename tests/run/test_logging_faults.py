@@ -14,6 +14,7 @@ from shardwise.errors import RunError
 from shardwise.journal.folder import RunFolder
 from shardwise.journal.journal import Journal
 from shardwise.journal.progress import Display
+from shardwise.journal.trackers import Trackers
 from shardwise.rl.workers.preemption import PreemptedError
 from tests.support.processes import Process
 
@@ -23,7 +24,7 @@ def journal_of(arguments):
     config = parsing.parse(arguments[1:])
     folder = RunFolder(Path(config.run.dir))
     try:
-        with Journal(folder, config, 3).open() as journal:
+        with Journal(folder, Trackers(folder, config.run, {}), 3).open() as journal:
             journal.begin_after(0)
             yield journal
     finally:

@@ -13,7 +13,7 @@ import torch
 from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.trainer.worker import TrainerWorker
-from shardwise.weights.checkpoint import commit
+from shardwise.weights.checkpoint.commit import DiskCommit
 from tests.support.runs import Runs, alive
 from tests.sync.support import until
 
@@ -27,7 +27,6 @@ TIERS = {
 
 def signal_everyone_in(owner, method, call, number):
     """At that call of the method, in whichever worker, signal the driver and all its workers."""
-    owner = owner or commit  # a module cannot be sent to another process
     original, calls = getattr(owner, method), itertools.count(1)
 
     @wraps(original)
@@ -56,7 +55,7 @@ def test_a_killed_run_goes_on_bit_for_bit(runs, undisturbed, ranks, tier):
         "checkpoint.every=2",
         f"checkpoint.background={ranks == 2}",
     ]
-    victim = {1: (TrainerWorker, "optim_step", 4), 2: (None, "commit", 2), 3: (GeneratorWorker, "add", 6)}[ranks]
+    victim = {1: (TrainerWorker, "optim_step", 4), 2: (DiskCommit, "finish", 2), 3: (GeneratorWorker, "add", 6)}[ranks]
     with pytest.raises(EOFError):
         runs.attempt("run", *settings, prepare=partial(signal_everyone_in, *victim, signal.SIGKILL))
     assert runs.steps_saved("run") == ([2, 4] if ranks == 3 else [2])

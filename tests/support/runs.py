@@ -106,8 +106,9 @@ class Runs:
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def results(self, name):
-        """The metrics that must repeat: all but times and memory."""
-        return [{k: v for k, v in line.items() if not k.startswith(("time/", "memory/"))} for line in self.lines(name)]
+        """The metrics that must repeat: all but times, memory, and how much the layout lets samples share."""
+        varying = ("time/", "memory/", "tokens/computed")
+        return [{k: v for k, v in line.items() if not k.startswith(varying)} for line in self.lines(name)]
 
     def steps_saved(self, name):
         return sorted(int(path.name[5:]) for path in (self.root / name / "checkpoints").glob("step-*"))

@@ -22,7 +22,7 @@ from shardwise.run.inputs import Inputs
 from shardwise.run.phases import Run
 from shardwise.run.preflight import examine_model
 from shardwise.run.session import BaseSession
-from shardwise.run.team import Hooks
+from shardwise.run.team import Hooks, Team
 from shardwise.run.workplace import Workplace, open_user_code, open_workplace
 
 _RENDERED_AT_ONCE = 256
@@ -71,18 +71,19 @@ def _load_algorithm(config: Config) -> Estimator:
 
 def _train(workplace: Workplace, estimator: Estimator, journal: Journal, preemption: Preemption) -> dict[str, Any]:
     """One session, from the newest checkpoint to the last step."""
-    with closing(BaseSession(workplace, Hooks(preemption.check, journal.timed))) as session:
-        journal.take_peak = session.team.workers.take_peak
+    with closing(Team(workplace, Hooks(preemption.check, journal.timed))) as team:
+        session = BaseSession(workplace, team)
+        journal.take_peak = team.workers.take_peak
         run = Run(workplace, session, estimator, journal, preemption)
         try:
             loop.train(run)
         except PreemptedError as error:
-            session.team.stop_sampling()  # the generator may be in the middle of a long batch
+            team.stop_sampling()  # the generator may be in the middle of a long batch
             if run.finished:
                 run.save()
             saved = f"step {session.step} is saved" if session.step else "no step had finished"
             raise PreemptedError(f"{error}; {saved}. Run the same command to go on") from None
-        session.team.stop_sampling()
+        team.stop_sampling()
         run.save()
     return _summary(workplace, run.finished)
 

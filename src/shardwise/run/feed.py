@@ -12,7 +12,8 @@ from shardwise.errors import RunError
 from shardwise.rl.workers.workers import Workers
 from shardwise.run.groups import Group
 from shardwise.run.inputs import Inputs
-from shardwise.run.sampler import Order, Sampler
+from shardwise.run.orders import Order
+from shardwise.run.sampler import Sampler
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,12 +17,13 @@ from shardwise.rl.agents.pool import EpisodeFailedError, EpisodePool
 from shardwise.rl.algorithms.weighting import overlong_shaping
 from shardwise.rl.data.examples import Example
 from shardwise.rl.records.arrays import as_ids
-from shardwise.rl.records.requests import Request, Response, Sampling, sample_seed
+from shardwise.rl.records.requests import Request, Response, sample_seed
 from shardwise.rl.records.trajectory import Span, Trajectory, add_reply
 from shardwise.rl.rewards.messages import Moment, Score
 from shardwise.rl.rewards.scorer import RewardFailedError, Scorer
 from shardwise.run.groups import Group
 from shardwise.run.inputs import Inputs, check_answers
+from shardwise.run.orders import Order
 
 _LEAST_GROUPS_FOR_A_RATE = 100
 
@@ -31,18 +32,6 @@ Ask = Callable[[Sequence[Request], int | None], Sequence[Future[Response]]]
 """`Generator.submit`."""
 
 log = logging.getLogger(__name__)
-
-
-class Order(NamedTuple):
-    """Some rows to sample together."""
-
-    examples: list[Example]
-    n: int  # episodes for each
-    sampling: Sampling
-    finished: int  # steps, as a reward is told
-    step: int | None  # None for validation. With a row's slot it decides the seeds
-    first_slot: int = 0
-    function: Callable[..., Any] | None = None  # an agent, in place of the config's
 
 
 class _Begun(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -19,11 +19,13 @@ from shardwise.rl.records.datum import Datum
 from shardwise.rl.records.trajectory import Trajectory
 from shardwise.rl.trainer.messages import PassResult, StepResult
 from shardwise.run import api
-from shardwise.run.groups import Group
 from shardwise.run.inputs import check_answers, needs_prompts, read_inputs
-from shardwise.run.sampler import Order
-from shardwise.run.team import Hooks, Team
-from shardwise.run.workplace import Workplace, open_workplace
+from shardwise.run.orders import Order
+
+if TYPE_CHECKING:  # these need transformers, which `from shardwise import *` must do without
+    from shardwise.run.groups import Group
+    from shardwise.run.team import Team
+    from shardwise.run.workplace import Workplace
 
 _COUNTS = "session"
 _OUR_KEYS = (_COUNTS, PROVENANCE)  # in a checkpoint's `extra`
@@ -44,7 +46,7 @@ class _Counts(msgspec.Struct):
 class BaseSession:
     """A trainer and a generator, and all that a loop asks of them. `shardwise train` runs on one."""
 
-    def __init__(self, workplace: Workplace, hooks: Hooks) -> None:
+    def __init__(self, workplace: "Workplace", team: "Team") -> None:
         self._workplace, self._config, self._inputs = workplace, workplace.config, workplace.inputs
         self._rows = RowReader(self._config.data)
         self._counts = _Counts()
@@ -52,7 +54,7 @@ class BaseSession:
         self._unsynced = False  # whether they have changed since the last sync
         self.step = 0
         """That of the checkpoint last restored or saved."""
-        self.team = Team(workplace, hooks)
+        self.team = team
 
     @property
     def version(self) -> int:
@@ -177,10 +179,6 @@ class BaseSession:
         self.step = step
         workplace.checkpoints.note_saved()
 
-    def close(self) -> None:
-        """Stop all workers."""
-        self.team.close()
-
     def _after_a_sync(self) -> _Counts:
         return _Counts(self._counts.version + 1, 0, self._counts.updates)
 
@@ -245,9 +243,12 @@ class Session(BaseSession):
             if parsed.run.dry:
                 raise InputError("run.dry is for `shardwise train`; a session always loads the model")
             checks.check_run_dir(parsed.run.dir)
-            workplace = stack.enter_context(open_workplace(parsed, read_inputs(parsed, "own loop")))
-            super().__init__(workplace, Hooks())
-            stack.enter_context(closing(self.team))
+            inputs = read_inputs(parsed, "own loop")
+            from shardwise.run.team import Hooks, Team
+            from shardwise.run.workplace import open_workplace
+
+            workplace = stack.enter_context(open_workplace(parsed, inputs))
+            super().__init__(workplace, stack.enter_context(closing(Team(workplace, Hooks()))))
             self._resources = stack.pop_all()
 
     @property
@@ -276,5 +277,5 @@ def _is_whole(value: object, *, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
-def _trajectories_of(groups: list[Group | None]) -> list[list[Trajectory]]:
+def _trajectories_of(groups: list["Group | None"]) -> list[list[Trajectory]]:
     return [group.trajectories if group else [] for group in groups]

@@ -30,7 +30,7 @@ from shardwise.rl.workers.workers import Workers
 from shardwise.run import origin
 from shardwise.run.generator_setup import start_generator
 from shardwise.run.inputs import read_inputs
-from shardwise.run.sampler import Order
+from shardwise.run.orders import Order
 from shardwise.run.team import Hooks, Team
 from shardwise.run.trainer_setup import start_trainer
 from shardwise.run.update import UpdateResult, accumulate_gradient, update_policy

@@ -73,11 +73,12 @@ class Host:
         if call.method == m.SNAPSHOT:
             return self._snapshot()
         kind = pkgutil.resolve_name(self._entry)
-        types = codec.types_of(getattr(kind, call.method)).parameters
-        arguments = {name: codec.decode(raw, types[name]) for name, raw in call.arguments.items()}
+        types = codec.types_of(getattr(kind, call.method))
+        given = {name: codec.decode(raw, types.parameters[name]) for name, raw in call.arguments.items()}
+        bound = types.signature.bind(None, **given)
         if call.method != m.CONSTRUCT:
-            return getattr(self._worker, call.method)(**arguments)
-        self._worker = kind(**arguments)
+            return getattr(self._worker, call.method)(*bound.args[1:], **bound.kwargs)
+        self._worker = kind(*bound.args[1:], **bound.kwargs)
         return None
 
     def _send_item(self, call: m.Call, item: object) -> None:
