@@ -20,14 +20,15 @@ from base import judged, print_table, print_verdicts
 from shardwise.rl.algorithms.distribution import MODELS_OWN
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
-from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.model.build import blocks, cache_bytes_a_token
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.records.datum import Datum
-from shardwise.rl.records.rollout import Request, Rollout, Sampling
+from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights import device
+from tests.support.replies import Prompted, Sampled, from_engine
 from tests.support.trainers import OwnRank
 
 _BUDGET = 256 << 20
@@ -58,7 +59,7 @@ def decoding(folder: str | Path, rehearse: bool) -> None:
 
     # Each step reads the weights once, and every row's keys and values.
     steps = max(len(each.response) for each in rollouts)
-    cached_tokens = sum(sum(range(len(each.prompt), len(each))) for each in rollouts)
+    cached_tokens = sum(sum(range(len(each.prompt), len(each.prompt + each.response))) for each in rollouts)
     itemsize = device.compute_dtype("auto", on).itemsize
     limit = (steps * weight_bytes + cached_tokens * cache_bytes_a_token(config, itemsize)) / bandwidth
     print_table(
@@ -106,15 +107,16 @@ def training(folder: str | Path, rehearse: bool) -> None:
 
 def _decode_with_ours(
     folder: str | Path, prompts: list[tuple[int, ...]], sampling: Sampling, on: torch.device
-) -> tuple[list[Rollout], list[float], int]:
+) -> tuple[list[Sampled], list[float], int]:
     """The samples; the seconds of the first call, of the next, and of one that has no graphs; the weights' bytes."""
     longest = max(map(len, prompts)) + sampling.max_new_tokens
     model, settings = ModelSettings(str(folder)), GeneratorSettings()
-    engine = BuiltinEngine(GeneratorSetup(model, settings, LoraSettings(), "g", [0], _BUDGET, longest, from_files=True))
-    requests, rollouts = [Request(prompt, (seed,)) for seed, prompt in enumerate(prompts)], []
+    setup = GeneratorSetup(model, settings, LoraSettings(), "g", [0], _BUDGET, longest, files=WeightFiles())
+    engine = BuiltinEngine(setup, tokenizer=None)  # only stop strings need one
+    requests, rollouts = [Prompted(prompt, (seed,)) for seed, prompt in enumerate(prompts)], []
 
     def generate() -> None:
-        rollouts[:] = [group[0] for _, group in engine.generate(requests, sampling, 0)]
+        rollouts[:] = from_engine(engine, requests, sampling)
 
     seconds = [_seconds(generate, on), _seconds(generate, on)]
     engine.decoder.release()

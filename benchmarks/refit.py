@@ -7,17 +7,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers
 from base import MODEL, judged, print_machine, print_table, print_verdicts
 
 import shardwise
-from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
+from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.generator.vllm import VllmEngine
 from shardwise.rl.model.files import locate
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.records.rollout import Request, Sampling
+from shardwise.rl.records.requests import Sampling
 from shardwise.weights.distributed import open_store
 from tests.support import models
 from tests.support.processes import free_address, free_port, kept, on_all, ranks, spawned
+from tests.support.replies import Prompted, from_engine
 
 BUCKET_ELEMENTS = 8 << 20
 WARM_UP, ROUNDS, WATCHED = 2, 15, 3
@@ -38,7 +40,8 @@ def start_engine(folder: Path, stock: bool) -> None:
         pack = utils.dispatch_cpu_unquantized_gemm
         utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: pack(layer, False)
     settings = ModelSettings(str(folder), "float32"), GeneratorSettings("vllm"), LoraSettings()
-    kept.engine = VllmEngine(GeneratorSetup(*settings, "engine", [0], 256 << 20, 64, from_files=stock))
+    setup = GeneratorSetup(*settings, "engine", [0], 256 << 20, 64, files=WeightFiles() if stock else None)
+    kept.engine = VllmEngine(setup, transformers.AutoTokenizer.from_pretrained(folder))
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
 
@@ -111,7 +114,7 @@ def held(processes: list) -> int:
 
 
 def logprobs() -> list[float]:
-    ((_, (rollout,)),) = kept.engine.generate([Request((1, 500, 600), (0,))], Sampling(0, 6, 49152, (), ()), 0)
+    (rollout,) = from_engine(kept.engine, [Prompted((1, 500, 600), (0,))], Sampling(0, 6, 49152, (), ()))
     return list(rollout.logprobs)
 
 

@@ -28,6 +28,7 @@ from shardwise.rl.workers.workers import Workers
 from shardwise.run import refit as refitting
 from shardwise.run.footprint.memory import Arrangement
 from shardwise.run.generator_setup import start_generator
+from shardwise.weights.sync.connection import Connection
 from tests.generator.test_step import worker_for
 from tests.support import models
 from tests.support.processes import Process
@@ -206,6 +207,31 @@ def test_a_reply_goes_on_across_a_sync_and_no_cache_outlives_its_weights(rig, ca
     assert sum(len(part.tokens) for part in long.result().parts) == LONG
     assert_each_part_is_its_version_s(long, 1)
     assert_each_part_is_its_version_s(again, 0)
+
+
+@pytest.mark.parametrize("case", ["works", "fails"])
+@in_a_driver
+def test_running_ahead_a_replica_samples_on_while_it_fetches(rig, case):
+    fetch, may_end = Connection.fetch, multiprocessing.get_context("fork").Event()
+
+    def slow_fetch(connection, address, version, timeout):
+        assert may_end.wait(PATIENCE)
+        fetch(connection, address, version, timeout) if case == "works" else {}["on purpose"]
+
+    rig.patch(Connection, "fetch", slow_fetch)
+    rig.start("rollout.ahead=1", "rollout.in_flight=continue", "sync.delta=true", "generator.batch=3")
+    short, middling, long = rig.ask(1, LONG // 2, LONG + 70)
+    short.result(PATIENCE)
+    may_end.clear()
+    rig.sync(1)
+    (later,) = rig.ask(1)
+    assert versions(middling) == [0]
+    may_end.set()
+    if case == "fails":
+        assert "on purpose" in str(long.exception(PATIENCE))
+        return
+    assert (versions(long), versions(later)) == ([0, 1], [1])
+    assert_each_part_is_its_version_s(long, 2)
 
 
 @pytest.mark.parametrize("case", ["staged", "direct"])

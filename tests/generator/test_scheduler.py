@@ -1,6 +1,7 @@
 """Replies that come and go at any time, each with its own sampling, and later turns that reuse the earlier ones."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ from msgspec.structs import replace
 
 from shardwise.rl.generator.builtin import slot_decoder
 from shardwise.rl.generator.builtin.scheduler import Scheduler
+from shardwise.rl.generator.settings import WeightFiles
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.requests import Request, Sampling
-from tests.generator.test_step import assert_same, decoder_for
+from tests.generator.test_step import assert_same, decoder_for, worker_for
 from tests.support import models, replay
+from tests.support.episodes_with_images import check_turns_with_images
 from tests.support.replies import finish, logprobs_by, sampled, serve
 
 ENDLESS = Sampling(0.7, 6, 46, (), ())
@@ -145,3 +148,19 @@ def test_2000_episodes_at_once_keep_their_cache_within_its_limit(monkeypatch):
                 scheduler.add(2000 + output.id, Request(prompt, 0, sampling), turn=1)
         assert scheduler.decoder.prefixes.nbytes <= limit
     assert sum(read) <= 2000 * (10 + 2)
+
+
+def test_a_turn_reads_only_its_own_images_and_never_reuses_the_keys_of_another(tiny):
+    folder, read = tiny("qwen2_5_vl"), []
+    engine = worker_for(folder, files=WeightFiles())._engine
+    read_prompts = slot_decoder.SlotDecoder._read_prompts
+
+    def counting(decoder, row, *rest):
+        read.append((len(row.tokens), len(row.images)))
+        return read_prompts(decoder, row, *rest)
+
+    with mock.patch.object(slot_decoder.SlotDecoder, "_read_prompts", counting):
+        first, second, third, fourth = check_turns_with_images(engine, folder, 1e-4)
+    # Three of a reply's four tokens were read as it was sampled.
+    assert read[:4] == [(first, 0), (second - first - 3, 1), (third - second - 3, 0), (fourth - third - 3, 2)]
+    assert read[4] == (fourth - first - 3, 3)

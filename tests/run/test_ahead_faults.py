@@ -44,10 +44,10 @@ def assert_each_step_was_trained_once(runs, prompts):
 @pytest.mark.parametrize(
     ("victim", "number"),
     [
-        ((GeneratorWorker, "generate", 4), signal.SIGKILL),
+        ((GeneratorWorker, "_take", 3 * 9 + 5), signal.SIGKILL),
         ((GeneratorWorker, "pull", 2), signal.SIGSTOP),
         ((TrainerWorker, "push", 4), signal.SIGKILL),
-        ((TrainerWorker, "step", 3), signal.SIGSTOP),
+        ((TrainerWorker, "optim_step", 3), signal.SIGSTOP),
     ],
     ids=lambda each: each[1] if isinstance(each, tuple) else each.name,
 )
@@ -71,7 +71,7 @@ def test_a_lost_reward_worker_is_replaced(runs, prompts, number):
 
 @pytest.mark.parametrize(
     ("victim", "number"),
-    [((GeneratorWorker, "generate", 5), signal.SIGTERM), ((TrainerWorker, "step", 3), signal.SIGUSR1)],
+    [((GeneratorWorker, "_take", 4 * 9 + 5), signal.SIGTERM), ((TrainerWorker, "optim_step", 3), signal.SIGUSR1)],
     ids=lambda each: each[1] if isinstance(each, tuple) else each.name,
 )
 def test_preemption_saves_the_last_finished_step_and_loses_no_prompt(runs, prompts, victim, number):

@@ -10,6 +10,7 @@ import transformers
 from shardwise import InputError, RunError
 from shardwise.base import memory
 from shardwise.config import parsing
+from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.messages import DeviceFacts
 from shardwise.rl.workers.placement import Seat, place
 from shardwise.run.arrangement import arrange, arrange_without_accelerators
@@ -73,9 +74,25 @@ def test_an_engine_that_stays_beside_the_trainer_gets_the_rest(model):
 
 
 def test_slots_stay_on_the_host_where_the_generator_could_not_read_the_device(model):
-    assert arranged(model, 78, accelerators=2) == (False, "device", None)
+    assert arranged(model, 78, accelerators=2) == (False, "device", None, False)
     assert arranged(model, 78, accelerators=2, peers=False).slots == "host"
     assert arranged(model, 78, hosts=2).slots == "host"
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ("", True),
+        ("generator.replicas=2 launch.colocate=true", True),
+        *((each, False) for each in ("trainer.ranks=2", "model.dtype=bfloat16", "lora.rank=2", "rollout.ahead=1")),
+        *((each, False) for each in ("launch.colocate=false", "sync.slots=host", "sync.delta=true")),
+    ],
+)
+def test_weights_are_shared_only_where_a_copy_would_be_the_same_and_none_is_asked_for(model, settings, shares):
+    config = config_of(model, settings)
+    placement = place(config.trainer.ranks, config.generator.replicas, 1, 1, 0, config.launch.colocate)
+    assert arrange_without_accelerators(config, placement, lockstep=True).shares == shares
+    assert not arrange_without_accelerators(config, placement).shares
 
 
 def test_device_slots_need_an_accelerator(model):
@@ -88,7 +105,7 @@ def test_ranks_share_an_accelerator_only_when_asked_and_then_seem_to_nccl_to_be_
         place(3, 1, 1, 1, 2, None)
     placement, workers = place(3, 1, 1, 1, 2, None, oversubscribe=True), mock.Mock()
     assert placement.trainer == [Seat(0, [0]), Seat(0, [1]), Seat(0, [0])]
-    start_trainer(workers, config_of(model, "trainer.ranks=3"), model, placement)
+    start_trainer(workers, config_of(model, "trainer.ranks=3"), model, placement, Sampling(1.0, 1, 46, (), ()))
     first, alone, third = (call.args[0].environment.get("NCCL_HOSTID") for call in workers.start.call_args_list)
     assert (alone, len({first, third} - {None})) == (None, 2)
 

@@ -67,7 +67,7 @@ class Device:
 def refit_on(device):
     rollout, launch = SimpleNamespace(ahead=0, in_flight="finish"), SimpleNamespace(restarts=0)
     config = SimpleNamespace(rollout=rollout, launch=launch, sync=SimpleNamespace(mode="staged"))
-    return ColocatedRefit(config, device, device, lambda _: nullcontext())
+    return ColocatedRefit(config, device, device, lambda _: nullcontext(), shares=False)
 
 
 def train(refit):
@@ -138,25 +138,49 @@ def record_memory_of_both():
 
     def recording(method):
         @functools.wraps(method)
-        def wrapper(*arguments):
+        def wrapper(*arguments, **keywords):
             Path(os.environ["PIDS"], method.__name__).write_text(f"{held('trainer rank 0')} {held('generator 0')}")
-            return method(*arguments)
+            return method(*arguments, **keywords)
 
         return wrapper
 
-    GeneratorWorker.generate, TrainerWorker.step = recording(GeneratorWorker.generate), recording(TrainerWorker.step)
+    GeneratorWorker._take = recording(GeneratorWorker._take)
+    TrainerWorker.optim_step = recording(TrainerWorker.optim_step)
 
 
 def test_each_side_really_frees_its_memory(tmp_path, tiny):
     runs, held = Runs(tmp_path, tiny(hidden_size=512, intermediate_size=8192)), {}
     weights = (runs.model / "model.safetensors").stat().st_size
     for colocate in (False, True):
-        settings = [f"launch.colocate={colocate}", "sync.mode=direct", "run.steps=2"]
+        settings = [f"launch.colocate={colocate}", "sync.mode=direct", "sync.transport=shm", "run.steps=2"]
         assert runs.attempt(str(colocate), *settings, prepare=record_memory_of_both).code == 0
-        for phase in ("generate", "step"):
-            held[colocate, phase] = [int(each) / weights for each in (tmp_path / "scratch" / phase).read_text().split()]
+        for phase, method in (("generate", "_take"), ("step", "optim_step")):
+            held[colocate, phase] = [
+                int(each) / weights for each in (tmp_path / "scratch" / method).read_text().split()
+            ]
     assert held[False, "generate"][0] - held[True, "generate"][0] > 2.8  # the trainer's weights and both moments
     assert held[True, "generate"][0] < held[True, "step"][0] - 2.8
     assert (
         held[True, "step"][1] < held[False, "step"][1] - 1.8
     )  # the generator's weights, and its view of the trainer's
+
+
+@pytest.mark.parametrize("settings", ["", "launch.colocate=true"])
+def test_a_one_rank_trainer_s_weights_are_read_in_place_with_the_same_results(runs, undisturbed, settings):
+    outcome = runs.train("run", "run.memory_snapshot=true", *settings.split())
+    assert "weights, which are the trainer's own" in outcome.err
+    assert "staged weights" not in outcome.err
+    copied = undisturbed("sync.transport=shm")
+    assert runs.results("run") == copied[0]
+    torch.testing.assert_close(runs.tensors("run"), copied[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", ["sync.delta=true", "sync.url={} sync.delta=true", "sync.relay=true"])
+def test_the_way_that_weights_travel_changes_no_result(runs, undisturbed, settings):
+    """In bfloat16, where a step changes few of them."""
+    base = ("model.dtype=bfloat16", "optim.lr=1e-5", "generator.replicas=2")
+    runs.train("run", *base, *settings.format((runs.root / "bucket").as_uri()).split())
+    lines, expected = runs.results("run"), undisturbed(*base)[0]
+    assert [line | {"sync/bytes": 0} for line in lines] == [line | {"sync/bytes": 0} for line in expected]
+    assert (lines[-1]["sync/bytes"] < expected[-1]["sync/bytes"] / 2) == ("delta" in settings)
+    assert (runs.root / "bucket").exists() == ("url" in settings)

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
 
@@ -15,33 +16,22 @@ from shardwise.rl.trainer.worker import TrainerWorker
 from tests.support.runs import alive
 from tests.sync.support import until
 
+AMID_STEP_3 = (GeneratorWorker, "_take", 2 * 9 + 5)  # it is called as each reply ends, and a step has nine
 BASE = ("run.steps=6", "algorithm.kl_coef=0.05", "trainer.ranks=2")
 
 
 def strike_once(owner, method, call, number):
-    """The first worker to reach that call of the method signals itself; if it yields, after its first item."""
+    """The first worker to reach that call of the method signals itself."""
     original, calls = getattr(owner, method), []
 
-    def strike():
-        if len(calls) == call:
-            try:
-                Path(os.environ["PIDS"], "struck").touch(exist_ok=False)
-            except FileExistsError:
-                return
-            os.kill(os.getpid(), number)
-
-    def striking(items):
-        for item in items:
-            yield item
-            strike()
-
     @wraps(original)
-    def wrapper(*arguments):
+    def wrapper(*arguments, **keywords):
         calls.append(None)
-        if method == "generate":
-            return striking(original(*arguments))
-        strike()
-        return original(*arguments)
+        if len(calls) == call:
+            with suppress(FileExistsError):
+                Path(os.environ["PIDS"], "struck").touch(exist_ok=False)
+                os.kill(os.getpid(), number)
+        return original(*arguments, **keywords)
 
     setattr(owner, method, wrapper)
 
@@ -49,13 +39,13 @@ def strike_once(owner, method, call, number):
 @pytest.mark.parametrize(
     ("victim", "number", "settings"),
     [
-        ((GeneratorWorker, "generate", 3), signal.SIGKILL, ""),
+        (AMID_STEP_3, signal.SIGKILL, ""),
         ((GeneratorWorker, "pull", 3), signal.SIGKILL, "sync.mode=direct"),
-        ((GeneratorWorker, "generate", 3), signal.SIGSTOP, "launch.colocate=true"),
+        (AMID_STEP_3, signal.SIGSTOP, "launch.colocate=true"),
         ((GeneratorWorker, "sleep", 4), signal.SIGKILL, "launch.colocate=true sync.mode=direct"),
         ((GeneratorWorker, "wake_weights", 1), signal.SIGKILL, "launch.colocate=true"),
-        ((TrainerWorker, "step", 4), signal.SIGKILL, ""),
-        ((TrainerWorker, "step", 1), signal.SIGSTOP, ""),
+        ((TrainerWorker, "optim_step", 4), signal.SIGKILL, ""),
+        ((TrainerWorker, "optim_step", 1), signal.SIGSTOP, ""),
         ((TrainerWorker, "save", 2), signal.SIGKILL, "launch.colocate=true"),
         ((TrainerWorker, "push", 4), signal.SIGKILL, "sync.mode=direct"),
     ],
@@ -72,8 +62,15 @@ def test_the_run_ends_as_if_nothing_had_happened(runs, undisturbed, victim, numb
     torch.testing.assert_close(runs.tensors("run"), undisturbed(*BASE)[1], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("victim", [AMID_STEP_3, (GeneratorWorker, "give_back_weights", 2)], ids=lambda each: each[1])
+def test_a_generator_that_reads_the_trainer_s_own_weights_is_replaced(runs, undisturbed, victim):
+    outcome = runs.attempt("run", prepare=partial(strike_once, *victim, signal.SIGKILL))
+    assert "starting another" in outcome.err
+    assert runs.results("run") == undisturbed()[0]
+
+
 def test_one_of_two_replicas_is_replaced(runs, undisturbed):
-    prepare = partial(strike_once, GeneratorWorker, "generate", 2, signal.SIGKILL)
+    prepare = partial(strike_once, GeneratorWorker, "_take", 8, signal.SIGKILL)
     assert "starting another" in runs.attempt("run", "generator.replicas=2", prepare=prepare).err
     assert runs.results("run") == undisturbed("generator.replicas=2")[0]
 
@@ -109,11 +106,11 @@ def test_a_replacement_leaves_no_descriptor_behind(runs):
 
 
 def spoil_every_step(how):
-    @wraps(TrainerWorker.step)
-    def step(*_):
+    @wraps(TrainerWorker.optim_step)
+    def step(*_, **__):
         os._exit(3) if how == "exit" else signal.pause()
 
-    TrainerWorker.step = step
+    TrainerWorker.optim_step = step
 
 
 def test_restarts_are_bounded(runs):
@@ -124,4 +121,4 @@ def test_restarts_are_bounded(runs):
 def test_a_worker_that_lives_but_hangs_runs_into_the_deadline(runs):
     outcome = runs.attempt("run", "launch.timeout=5", prepare=partial(spoil_every_step, "hang"))
     assert outcome.code == 1
-    assert "trainer rank 0 took over 5 s for step" in outcome.err
+    assert "trainer rank 0 took over 5 s for optim_step" in outcome.err

@@ -27,8 +27,8 @@ def simulate(devices):
 
     def recording(method, role):
         @wraps(method)
-        def wrapper(*arguments):
-            result = method(*arguments)
+        def wrapper(*arguments, **keywords):
+            result = method(*arguments, **keywords)
             facts = (
                 sorted(accelerator.contexts()),
                 torch.backends.cuda.cudnn_sdp_enabled(),
@@ -39,8 +39,8 @@ def simulate(devices):
 
         return wrapper
 
-    TrainerWorker.step = recording(TrainerWorker.step, "trainer facts")
-    GeneratorWorker.generate = recording(GeneratorWorker.generate, "generator facts")
+    TrainerWorker.optim_step = recording(TrainerWorker.optim_step, "trainer facts")
+    GeneratorWorker._take = recording(GeneratorWorker._take, "generator facts")
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +58,10 @@ def assert_same(lines, expected):
 @pytest.mark.parametrize(
     ("devices", "settings", "said"),
     [
-        (1, "", "generator on sim:0; both stay in memory (launch.park); weights are staged on the device"),
+        (1, "", "generator on sim:0; both stay in memory (launch.park); the generator reads the trainer's own"),
+        (1, "sync.transport=shm", "both stay in memory (launch.park); weights are staged on the device"),
         (1, "launch.park=true sync.slots=host", "each parks its state for the other (launch.park); weights are"),
-        (1, "launch.park=true sync.mode=direct trainer.offload.parked=disk", "each parks"),
+        (1, "launch.park=true sync.mode=direct sync.transport=shm trainer.offload.parked=disk", "each parks"),
         (
             2,
             "sync.mode=direct trainer.offload.optimizer=disk",
@@ -94,10 +95,15 @@ def test_each_worker_keeps_to_its_own_device_and_is_set_as_asked(runs):
 
 
 def only_the_last_rank_records():
-    plain = TrainerWorker.step
+    plain = TrainerWorker.optim_step
     simulate(3)
-    recording = TrainerWorker.step
-    TrainerWorker.step = wraps(plain)(lambda self, *given: (recording if self._setup.rank else plain)(self, *given))
+    recording = TrainerWorker.optim_step
+
+    @wraps(plain)
+    def optim_step(self, **given):
+        return (recording if self._setup.rank else plain)(self, **given)
+
+    TrainerWorker.optim_step = optim_step
 
 
 def leave_the_inputs_on_the_host():

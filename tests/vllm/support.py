@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ SIZES = {"intermediate_size": 128, "moe_intermediate_size": 64, "vocab_size": 90
 BUDGET = 1 << 20
 
 
-def start_engine(folder, *, tp=1, from_files=False, dtype="auto", budget=BUDGET, transport="auto", **engine_args):
+def start_engine(folder, *, tp=1, files=None, lora=None, dtype="auto", budget=BUDGET, transport="auto", **engine_args):
     import multiprocessing
 
     multiprocessing.current_process().daemon = False
@@ -31,12 +32,23 @@ def start_engine(folder, *, tp=1, from_files=False, dtype="auto", budget=BUDGET,
     logging.getLogger("shardwise").addHandler(handler := logging.Handler())
     handler.emit = lambda record: kept.notices.append(record.getMessage())
     settings = ModelSettings(str(folder), dtype), GeneratorSettings("vllm", tp=tp, engine_args=engine_args)
-    files = WeightFiles() if from_files else None
     setup = GeneratorSetup(
-        *settings, LoraSettings(), "engine", list(range(tp)), budget, 400, files=files, transport=transport
+        *settings, LoraSettings(rank=lora), "engine", list(range(tp)), budget, 400, files=files, transport=transport
     )
     kept.worker = GeneratorWorker(setup)
     return kept.notices
+
+
+def python_for_images(folder):
+    """An interpreter that finds torchvision. Its compiled part needs CUDA and is left out; images need its Python."""
+    (folder / "sitecustomize.py").write_text(
+        "import sys\nfor part in ('meta', 'autograd'): sys.modules[f'torchvision._{part}_registrations'] = sys"
+    )
+    (python := folder / "python").write_text(
+        f'#!/bin/sh\nPYTHONPATH={folder}:{sys.prefix}/vision:$PYTHONPATH exec {sys.executable} "$@"'
+    )
+    python.chmod(0o700)
+    return python
 
 
 def vllm_model():
@@ -98,7 +110,7 @@ def sync(host, folder, saved, **options):
 def fresh_samples(host, folder, **options):
     """Of an engine that loads the files by itself."""
     with Process(host) as engine:
-        engine.call(start_engine, folder, from_files=True, **options)
+        engine.call(start_engine, folder, files=WeightFiles(), **options)
         return _samples(engine.call(generate, 0)[1])
 
 

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -134,13 +135,43 @@ def exercise(port, address, in_flight):
         assert_answers_by(port, old, 1)
 
 
+def exercise_a_store(port, url):
+    """The first version's publisher has gone before the server has started."""
+
+    def serves(version):
+        return (request(port, "/shardwise/version")[1] or {}).get("version") == version
+
+    with Publisher(model := models.build(seed=1), url, delta=True) as publisher:
+        publisher.push(1)
+    until(lambda: serves(1), 200)
+    assert_answers_by(port, model, 1)
+    with Publisher(model, url, delta=True) as publisher:
+        for version in (2, 3):
+            model.model.layers[0].mlp.up_proj.weight.data[version] += 1
+            model.model.norm.weight.data[version] += 1
+            publisher.push(version)
+            until(partial(serves, version))
+            assert_answers_by(port, model, version)
+
+
 @pytest.mark.parametrize("in_flight", ["continue", "finish", pytest.param("abort", marks=pytest.mark.all_pairs)])
 def test_no_request_sees_a_mixture(tiny, tmp_path, host, in_flight):
-    port, address = free_port(), free_address()
-    command = [Path(sys.executable).with_name("vllm"), "serve", tiny(), "--host=127.0.0.1", f"--port={port}"]
+    following = {"address": free_address(), "in_flight": in_flight, "delta": in_flight == "continue"}
+    beside_a_server(tiny(), tmp_path, host, following, exercise, following["address"], in_flight)
+
+
+@pytest.mark.all_pairs
+def test_a_server_follows_object_storage(tiny, tmp_path, host):
+    url = (tmp_path / "bucket").as_uri()
+    beside_a_server(tiny(), tmp_path, host, {"address": url}, exercise_a_store, url)
+
+
+def beside_a_server(folder, tmp_path, host, following, work, *arguments):
+    """Call `work` with the port of a server that follows as told."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--host=127.0.0.1", f"--port={port}"]
     command += ["--enforce-eager", "--dtype=float32", "--max-model-len=2000", f"--kv-cache-memory-bytes={1 << 27}"]
-    following = json.dumps({"address": address, "in_flight": in_flight})
-    command += ["--load-format=shardwise", f"--model-loader-extra-config={following}"]
+    command += ["--load-format=shardwise", f"--model-loader-extra-config={json.dumps(following)}"]
     (tmp_path / "vllm-0.32.0.dist-info").mkdir()  # the command asks for its version, and the CPU build has another name
     (tmp_path / "vllm-0.32.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path)])
@@ -149,7 +180,7 @@ def test_no_request_sees_a_mixture(tiny, tmp_path, host, in_flight):
     with subprocess.Popen(host.command(*environment, *command), start_new_session=True) as server:
         try:
             with Process(host) as client:
-                client.start(exercise, port, address, in_flight)
+                client.start(work, port, *arguments)
                 until(lambda: client.finished() or server.poll() is not None, 280)
                 assert server.poll() is None
                 client.result()

@@ -12,6 +12,7 @@ import transformers
 from PIL import Image
 
 from tests.support import models
+from tests.vllm.support import python_for_images
 
 MAIN = Path(__file__).parents[2] / ".venv" / "bin" / "shardwise"
 VLLM = ["generator.engine=vllm", f"generator.python={sys.executable}"]
@@ -43,14 +44,7 @@ def test_a_run_learns_and_moves_the_planned_bytes(runs, host, settings):
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.all_pairs)])
 def test_prompts_with_images(runs, tiny, host, tp):
-    """torchvision's compiled part needs CUDA, so it is left out; images need only its Python."""
-    (runs.root / "sitecustomize.py").write_text(
-        "import sys\nfor part in ('meta', 'autograd'): sys.modules[f'torchvision._{part}_registrations'] = sys"
-    )
-    (python := runs.root / "python").write_text(
-        f'#!/bin/sh\nPYTHONPATH={runs.root}:{sys.prefix}/vision:$PYTHONPATH exec {sys.executable} "$@"'
-    )
-    python.chmod(0o700)
+    python = python_for_images(runs.root)
     for name, size in (("a.png", (56, 112)), ("b.png", (140, 84))):
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)).save(runs.root / name)
     runs.data.write_text("prompt,image\nwhat is <image>?,a.png\nwhat is <image>?,b.png\nno picture,\n")

@@ -1,4 +1,4 @@
-"""Decide from the accelerators' memory whether colocated workers must park their state, and where staged slots rest."""
+"""Decide whether colocated workers must park their state, where staged slots rest, and if weights are shared."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from shardwise.rl.trainer.messages import DeviceFacts
 from shardwise.rl.workers.placement import Placement, Seat
 from shardwise.run.footprint.layouts import Layouts
 from shardwise.run.footprint.memory import Arrangement, forecast_memory, peak_bytes, samples_a_replica, staged_bytes
-from shardwise.weights import device
+from shardwise.weights import device, disk
 
 _SLACK = 1.15  # activations are an estimate, and an allocator fragments
 _RUNTIME_BYTES = 2 << 30  # of each process: its context, kernels, graphs and workspaces
@@ -27,17 +27,28 @@ class _Needs(NamedTuple):
     generator: int
 
 
-def arrange_without_accelerators(config: Config, placement: Placement) -> Arrangement:
+def arrange_without_accelerators(config: Config, placement: Placement, *, lockstep: bool = False) -> Arrangement:
+    """`lockstep` is the loop's promise that nothing is sampled between an update and the sync after it."""
     if config.sync.slots == "device":
         raise InputError("sync.slots=device needs an accelerator, and this run has none")
-    return Arrangement(parks=placement.colocated and config.launch.park is not False)
+    dtype = device.dtype_name(device.compute_dtype(config.model.dtype, device.HOST))
+    shares = lockstep and can_share_weights(config, placement, dtype)
+    return Arrangement(parks=placement.colocated and config.launch.park is not False, shares=shares)
 
 
 def arrange(
-    config: Config, placement: Placement, facts: Sequence[DeviceFacts], model_folder: Path, longest: int
+    config: Config,
+    placement: Placement,
+    facts: Sequence[DeviceFacts],
+    model_folder: Path,
+    longest: int,
+    *,
+    lockstep: bool = False,
 ) -> Arrangement:
     """`facts` are those of the trainer's ranks. Not parking saves more time than device slots, so it comes first."""
-    needs, free = _needs(config, model_folder, longest, facts[0].compute_dtype), min(each.free_bytes for each in facts)
+    dtype, free = facts[0].compute_dtype, min(each.free_bytes for each in facts)
+    shares = lockstep and can_share_weights(config, placement, dtype)
+    needs = _needs(config, model_folder, longest, dtype)
     trainers, generators = _ranks_by_device(placement.trainer), _ranks_by_device(placement.generator)
 
     def fits(trainer_bytes: int, generator_bytes: int) -> bool:
@@ -50,7 +61,7 @@ def arrange(
     parks = parks and placement.colocated
 
     on_device = config.sync.slots == "device"
-    if config.sync.slots == "auto" and _can_share_slots(config, placement, facts):
+    if config.sync.slots == "auto" and not shares and _can_share_slots(config, placement, facts):
         on_device = fits(needs.trainer + needs.slots, 0 if parks else needs.generator)
         if parks and max(trainers.values()) * needs.slots > _MOST_FOR_SLOTS * free:
             on_device = False
@@ -59,10 +70,28 @@ def arrange(
     if not parks:
         held += needs.trainer
     crowded = [at for at, count in generators.items() if count > 1 or (trainers[at] and not parks)]
-    shares = [(free - trainers[at] * held) // generators[at] - _RUNTIME_BYTES for at in crowded]
+    portions = [(free - trainers[at] * held) // generators[at] - _RUNTIME_BYTES for at in crowded]
     # Where a key overrules the forecast, the engine gets what it needs and the device will show who was right.
-    memory = max(min(shares), needs.generator - _RUNTIME_BYTES) if shares else None
-    return Arrangement(parks, "device" if on_device else "host", memory)
+    memory = max(min(portions), needs.generator - _RUNTIME_BYTES) if portions else None
+    return Arrangement(parks, "device" if on_device else "host", memory, shares)
+
+
+def can_share_weights(config: Config, placement: Placement, dtype: str) -> bool:
+    """Whether the built-in engine, computing in `dtype`, could read the trainer's own weights.
+
+    A key that says how a copy is to travel or where it is to rest asks for one.
+    """
+    sync, trainer = config.sync, config.trainer
+    if (sync.slots, sync.transport) != ("auto", "auto") or sync.url or sync.delta or sync.relay:
+        return False
+    if config.generator.engine != "builtin" or config.generator.python or config.lora.rank:
+        return False
+    if trainer.ranks > 1 or trainer.offload.params != "none" or dtype != "float32":  # that of the master weights
+        return False
+    if config.rollout.ahead or config.launch.colocate is False or not _can_move_storages():
+        return False
+    (home,) = placement.trainer
+    return all(seat == home if placement.accelerated else seat.host == home.host for seat in placement.generator)
 
 
 def describe(config: Config, placement: Placement, facts: Sequence[DeviceFacts], arrangement: Arrangement) -> str:
@@ -78,9 +107,19 @@ def describe(config: Config, placement: Placement, facts: Sequence[DeviceFacts],
         parts.append("they take turns, and each parks its state for the other (launch.park)")
     elif placement.colocated:
         parts.append("both stay in memory (launch.park)")
-    if config.sync.mode == "staged":
+    if arrangement.shares:
+        parts.append("the generator reads the trainer's own weights")
+    elif config.sync.mode == "staged":
         parts.append(f"weights are staged on the {arrangement.slots} (sync.slots)")
     return "; ".join(parts)
+
+
+def _can_move_storages() -> bool:
+    try:
+        disk.require_moving_storages("sharing weights")
+    except InputError:
+        return False
+    return True
 
 
 def _needs(config: Config, model_folder: Path, longest: int, dtype: str) -> _Needs:

@@ -71,7 +71,7 @@ def _load_algorithm(config: Config) -> Estimator:
 
 def _train(workplace: Workplace, estimator: Estimator, journal: Journal, preemption: Preemption) -> dict[str, Any]:
     """One session, from the newest checkpoint to the last step."""
-    with closing(Team(workplace, Hooks(preemption.check, journal.timed))) as team:
+    with closing(Team(workplace, Hooks(preemption.check, journal.timed, lockstep=True))) as team:
         session = BaseSession(workplace, team)
         journal.take_peak = team.workers.take_peak
         run = Run(workplace, session, estimator, journal, preemption)

@@ -47,6 +47,9 @@ def start_generator(
         sleeps=arrangement.parks,
         files=files,
         transport=config.sync.transport,
+        delta=config.sync.delta,
+        relay=config.sync.relay,
+        shares=arrangement.shares,
         deterministic=config.run.deterministic,
         memory=arrangement.generator_memory,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shardwise.config.sections import Config
 from shardwise.errors import InputError
 from shardwise.rl.generator.keeper import Keeper
-from shardwise.rl.generator.messages import Finishing
+from shardwise.rl.generator.messages import Coming, Finishing
 from shardwise.rl.generator.replica import Replica
 from shardwise.rl.generator.replicas import Generator
 from shardwise.rl.generator.worker import GeneratorWorker
@@ -31,8 +31,10 @@ _WEIGHTS_GONE = (
 class Refit(Keeper):
     """With both sides in memory: a push, and a pull by each replica once it has come to rest."""
 
-    def __init__(self, config: Config, trainer: Trainer, generator: Generator) -> None:
+    def __init__(self, config: Config, trainer: Trainer, generator: Generator, *, shares: bool) -> None:
+        """`shares` says that the replicas read the trainer's own weights, which are then published directly."""
         super().__init__(generator, config.launch.restarts)
+        self._shares, self._direct = shares, shares or config.sync.mode == "direct"
         self._config, self._trainer = config, trainer
         self._finishing: Finishing = "begun" if config.rollout.in_flight == "finish" else "none"
         self._newest = self._pushed = _NO_VERSION
@@ -60,21 +62,26 @@ class Refit(Keeper):
         Unless the generator runs ahead, this also waits until every replica has pulled it.
         """
         with self._exclusive:  # so that no push takes the slot of a version that is being pulled
-            if version != self._newest:
-                self._losses = 0
-                self._outdate()
-                self._newest, self._updated = version, False
+            is_new = version != self._newest
+            if is_new:
+                self._newest, self._updated, self._losses = version, False, 0
             if self._config.rollout.ahead:
                 self._push()
-            else:
-                self._generator.failures.check()
-                self._recovering(self._to_generation)
+                coming = Coming(self._trainer.address, version, self._config.launch.timeout)
+                self._generator.hold(self._finishing, coming)
+                return
+            self._generator.failures.check()
+            if is_new:
+                self._outdate()
+            self._recovering(self._to_generation)
 
     @contextmanager
     def training(self, *, updates: bool = False) -> Iterator[None]:
         """Goes around any use of the trainer, which has all its state meanwhile. `updates` if its weights change."""
         with nullcontext() if self._config.rollout.ahead else self._exclusive:
             self._recovering(self._to_training)
+            if updates and self._shares and not self._updated:
+                self._recovering(self._take_weights_back)
             self._updated = self._updated or updates
             try:
                 yield
@@ -84,7 +91,7 @@ class Refit(Keeper):
     @property
     def _can_pull(self) -> bool:
         """Whether the newest version is still to be had."""
-        if self._config.sync.mode == "direct" and self._updated:
+        if self._direct and self._updated:
             return False
         return self._newest != _NO_VERSION
 
@@ -114,6 +121,14 @@ class Refit(Keeper):
     def _to_training(self) -> None:
         """The trainer always has its state."""
 
+    def _take_weights_back(self) -> None:
+        self._bring_to_rest()
+        self._generator.on_all(GeneratorWorker.give_back_weights)
+
+    def _bring_to_rest(self) -> None:
+        self._generator.hold(self._finishing)
+        self._generator.wait_until_at_rest()
+
     def _push(self) -> None:
         if self._pushed != self._newest:
             self.push_rise, self._pushed = self._trainer.push(self._newest), self._newest
@@ -137,8 +152,8 @@ class ColocatedRefit(Refit):
     So after an error anywhere, going either way again ends in a whole state.
     """
 
-    def __init__(self, config: Config, trainer: Trainer, generator: Generator, timed: Timed) -> None:
-        super().__init__(config, trainer, generator)
+    def __init__(self, config: Config, trainer: Trainer, generator: Generator, timed: Timed, *, shares: bool) -> None:
+        super().__init__(config, trainer, generator, shares=shares)
         self._timed, wake, park, unpark = timed, generator.on_all, trainer.park, trainer.unpark
         self._phases = [
             _Phase("offload_optimizer", partial(park, "optimizer"), "restore_optimizer", partial(unpark, "optimizer")),
@@ -180,8 +195,7 @@ class ColocatedRefit(Refit):
     def _descend(self) -> None:
         self._descending = True
         if self._entered:
-            self._generator.hold(self._finishing)
-            self._generator.wait_until_at_rest()
+            self._bring_to_rest()
         for phase in self._phases[: self._entered][::-1]:
             with self._timed(f"refit/{phase.undo_name}") if phase.undo_name else nullcontext():
                 phase.undo()
@@ -192,12 +206,14 @@ class ColocatedRefit(Refit):
         self._generator.on_all(GeneratorWorker.sleep)
 
     def _offload_params(self) -> None:
-        if self._config.sync.mode == "direct":  # the readers' mappings would keep the memory
+        if self._direct and not self._shares:  # the readers' mappings would keep the memory
             self._generator.on_all(GeneratorWorker.disconnect)
         self._park_params()
 
     def _park_params(self) -> None:
-        if self._config.sync.mode == "direct":
+        if self._shares:  # the generator samples from them
+            return
+        if self._direct:
             self._pushed = _NO_VERSION
             self._trainer.unpublish()
         self._trainer.park("params")
@@ -220,7 +236,9 @@ def start_refit(
     timed: Timed = lambda _: nullcontext(),
 ) -> Refit:
     """Its thread ends with the generator. `timed` goes around each phase of taking turns."""
-    roles = config, trainer, generator
-    refit = ColocatedRefit(*roles, timed) if arrangement.parks else Refit(*roles)
+    roles, shares = (config, trainer, generator), arrangement.shares
+    if shares:
+        trainer.mode = "direct"
+    refit = ColocatedRefit(*roles, timed, shares=shares) if arrangement.parks else Refit(*roles, shares=shares)
     refit.start()
     return refit

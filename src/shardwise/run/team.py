@@ -25,6 +25,7 @@ class Hooks(NamedTuple):
 
     interruption: Callable[[], None] = lambda: None  # is called during waits, and may raise to end them
     timed: Timed = lambda _: nullcontext()
+    lockstep: bool = False  # it samples nothing between an update and the sync after it
 
 
 class SamplingSide(NamedTuple):
@@ -48,7 +49,7 @@ class Team:
         try:
             self.trainer = start_trainer(self.workers, config, inputs.model_folder, site.placement, inputs.sampling)
             if workplace.user_code:
-                arrangement = self._arrange(workplace)
+                arrangement = self._arrange(workplace, lockstep=hooks.lockstep)
                 self.trainer.slots = arrangement.slots
                 generator = start_generator(
                     self.workers, config, inputs.model_folder, site.placement, inputs.longest, arrangement=arrangement
@@ -113,11 +114,11 @@ class Team:
         finally:
             self.workers.close()
 
-    def _arrange(self, workplace: Workplace) -> Arrangement:
+    def _arrange(self, workplace: Workplace, *, lockstep: bool) -> Arrangement:
         config, inputs = self._config, workplace.inputs
         if not self._placement.accelerated:
-            return arrange_without_accelerators(config, self._placement)
+            return arrange_without_accelerators(config, self._placement, lockstep=lockstep)
         if config.generator.engine == "vllm":
             check_on_accelerator(config.model.dtype, config.lora.rank)
         facts = self.trainer.device_facts()  # the driver must not start an accelerator, and may have none
-        return arrange(config, self._placement, facts, inputs.model_folder, inputs.longest)
+        return arrange(config, self._placement, facts, inputs.model_folder, inputs.longest, lockstep=lockstep)

@@ -4,15 +4,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.weight_tying import maybe_retie_word_embeddings
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.errors import InputError
-from shardwise.rl.model.build import has_own_head
 from shardwise.weights.adapters.tracing import UntraceableError, trace
+from shardwise.weights.checkpoint import conversions, ties
 from shardwise.weights.checkpoint.safetensors import DTYPE_NAMES, open_weights
 from shardwise.weights.layout import Box, Holding, Piece
 
@@ -49,7 +51,7 @@ def settle_tying(model: Any, config: Any, files: Holding) -> Holding:
         return files
     heads = [layer for layer in model.modules() if isinstance(layer, ParallelLMHead) and hasattr(layer, "weight")]
     before = [head.weight for head in heads]
-    if _head_is_the_embedding(Path(config.model)):
+    if _head_is_the_embedding(Path(config.model), config.architectures):
         for parameter in model.parameters():
             if any(parameter.shape == weight.shape for weight in before):
                 parameter.data.zero_()
@@ -73,12 +75,15 @@ def without_unused(model: Any, config: Any, files: Holding) -> Holding:
     return [piece for piece in files if not ignored.search(piece.name) or _is_loaded(model, piece)]
 
 
-def _head_is_the_embedding(folder: Path) -> bool:
+def _head_is_the_embedding(folder: Path, architectures: list[str]) -> bool:
     """False where that cannot be told, since two matrices are always right."""
-    try:
-        return folder.is_dir() and not has_own_head(folder)
-    except InputError:  # transformers does not have this model
+    kinds = [getattr(transformers, name) for name in architectures if hasattr(transformers, name)]
+    if not (kinds and folder.is_dir()):
         return False
+    with torch.device("meta"):
+        model = kinds[0](kinds[0].config_class.from_pretrained(folder))
+    stored = conversions.in_model_terms(open_weights(folder), model)
+    return not ties.untie_what_differs(model, stored, parse_budget(DEFAULT_BUDGET))
 
 
 def _is_loaded(model: Any, piece: Piece) -> bool:

@@ -18,6 +18,7 @@ from shardwise.weights.sync.watcher import Watcher
 _PAUSE_MODES = {"finish": "wait", "abort": "abort", "continue": "keep"}
 _POLL_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.005
+_FETCH_POLL_SECONDS = 0.02
 
 log = logging.getLogger("vllm.shardwise")  # under vLLM's own, so that it is shown with the server's log
 
@@ -39,7 +40,9 @@ class Follower:
 
     async def start(self, name: str) -> None:
         await self._engine.pause_generation(mode="keep")
-        notices = await self._on_ranks("prepare", name, self._following.budget, self._following.transport)
+        following = self._following
+        options = following.budget, following.transport, following.delta, following.relay
+        notices = await self._on_ranks("prepare", name, *options)
         for notice in notices[0]:
             log.warning("%s", notice)
         self._task = threads.start_task("follow", self._follow(), errors_to=threads.Failures(self._give_up))
@@ -71,6 +74,8 @@ class Follower:
         async with self._exclusive:
             if self._asleep and not self._wakes_after_pull:
                 return False
+            if self._holds:
+                await self._fetch(stamp)
             self._gate.admitting.clear()
             try:
                 await self._pause()
@@ -84,6 +89,12 @@ class Follower:
                 raise
             self._gate.open()
             return True
+
+    async def _fetch(self, stamp: Stamp) -> None:
+        """As much of the pull as can be done while requests are still served."""
+        await self._on_ranks("start_fetch", self._following.address, stamp.version, self._following.timeout)
+        while not all(await self._on_ranks("has_fetched")):
+            await asyncio.sleep(_FETCH_POLL_SECONDS)
 
     async def _pause(self) -> None:
         """First the requests that were let in must end: vLLM would refuse those that have not reached it yet."""

@@ -12,6 +12,7 @@ from shardwise.serving import NAME
 from shardwise.serving.weights.base import Weights
 from shardwise.weights import device
 from shardwise.weights.sync.connection import Connection, Pulled
+from shardwise.weights.sync.prefetch import Prefetch
 from shardwise.weights.sync.rounds import StateWithRounds
 
 
@@ -20,17 +21,30 @@ class Rank:
         self._model, self._weights, self._number = model, weights, number
         self._compute_logits = model.compute_logits
         self._connection: Connection | None = None
+        self._prefetch: Prefetch | None = None
         self._renewed = False
 
-    def prepare(self, name: str, budget: int | str, transport: str) -> list[str]:
+    def prepare(self, name: str, budget: int | str, transport: str, delta: bool, relay: bool) -> list[str]:
         """Returns what the user should know about how this model is updated."""
         if (weights := self._weights) is None:
             raise InputError(f"vLLM must be started with the load format {NAME}")
         budget = parse_budget(budget)
         name, notices = f"{name} rank {self._number}", weights.notices(budget)
         state = StateWithRounds(weights.in_place(), weights.rounds, self._begin)
-        self._connection = Connection(state, budget=budget, transport=transport, name=name)
+        if relay and not weights.keeps_bits:
+            notices.append("this vLLM may repack weights where they lie, so it relays none of them")
+            relay = False
+        self._connection = Connection(state, name=name, budget=budget, transport=transport, delta=delta, relay=relay)
+        self._prefetch = Prefetch(self._connection)
         return notices
+
+    def start_fetch(self, address: str, version: int, timeout: float) -> None:
+        assert self._prefetch
+        self._prefetch.start(address, version, timeout)
+
+    def has_fetched(self) -> bool:
+        assert self._prefetch
+        return self._prefetch.has_ended()
 
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         assert self._connection and self._weights
@@ -46,8 +60,8 @@ class Rank:
         return pulled
 
     def holds(self) -> str | None:
-        subscriber = self._connection.subscriber if self._connection else None
-        return str(subscriber._holds) if subscriber and subscriber.whole and self._renewed else None
+        stamp = self._connection.holds if self._connection and self._renewed else None
+        return str(stamp) if stamp else None
 
     def suspend(self, loses_weights: bool) -> None:
         """Before a sleep, which takes away the pages that a transport may have registered."""

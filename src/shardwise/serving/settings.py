@@ -8,6 +8,7 @@ from shardwise.base.settings import Positive
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.base.wire import Refusal
 from shardwise.errors import InputError
+from shardwise.weights import store
 from shardwise.weights.transport import address as addresses
 
 DRIVEN = {"driven": True}
@@ -20,6 +21,8 @@ class Following(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     budget: int | str = DEFAULT_BUDGET
     transport: Literal["auto", "shm", "tcp", "nixl"] = "auto"
     timeout: Positive = 60.0
+    delta: bool = False
+    relay: bool = False
 
 
 def read_following(extra: dict[str, Any]) -> Following | None:
@@ -30,7 +33,12 @@ def read_following(extra: dict[str, Any]) -> Following | None:
     except msgspec.ValidationError as error:
         raise InputError(f"--model-loader-extra-config: {error}") from None
     parse_budget(following.budget)
-    addresses.secret_for(None, addresses.parse(following.address)[0])
+    if not store.is_url(following.address):
+        addresses.secret_for(None, addresses.parse(following.address)[0])
+        return following
+    store.check_url(following.address, "address")
+    if following.relay or following.transport != "auto":
+        raise InputError("--model-loader-extra-config: with a URL for the address there is no relay and no transport")
     return following
 
 

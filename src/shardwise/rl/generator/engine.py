@@ -3,9 +3,11 @@
 from typing import NamedTuple, Protocol
 
 from shardwise.base.memory import MemoryUse
+from shardwise.rl.generator.settings import GeneratorSetup
 from shardwise.rl.records.arrays import Ids, Reals, as_ids
 from shardwise.rl.records.requests import Request, StopReason
-from shardwise.weights.sync.connection import Pulled
+from shardwise.weights.adapters.shard import State
+from shardwise.weights.sync.connection import Connection, Pulled
 
 NO_TOKENS = as_ids([])
 
@@ -41,8 +43,17 @@ class Engine(Protocol):
     def queued(self) -> list[int]:
         """The replies that have not started."""
 
+    def start_fetch(self, address: str, version: int, timeout: float) -> None:
+        """Begin in the background what can be done for the pull of that version while it goes on sampling."""
+
+    def has_fetched(self) -> bool:
+        """Whether that has ended, on every rank."""
+
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         """Take exactly that version on every rank, and drop whatever came from other weights. It holds no replies."""
+
+    def give_back_weights(self) -> None:
+        """If it reads the trainer's own weights, stop until the next pull, so that they may change."""
 
     def disconnect(self) -> None:
         """Let go of the publisher's memory."""
@@ -55,3 +66,16 @@ class Engine(Protocol):
     def wake_cache(self) -> None: ...
 
     def memory_holders(self) -> list[MemoryUse]: ...
+
+
+def connect(state: State, setup: GeneratorSetup) -> Connection:
+    """The subscription of weights that lie in the worker's own process."""
+    return Connection(
+        state,
+        name=setup.name,
+        budget=setup.budget,
+        transport=setup.transport,
+        delta=setup.delta,
+        relay=setup.relay,
+        share=setup.shares,
+    )

@@ -18,6 +18,14 @@ class Siblings(msgspec.Struct, frozen=True):
     turn: int | None = None  # as for `Engine.add`
 
 
+class Coming(msgspec.Struct, frozen=True):
+    """A version that a replica is about to pull."""
+
+    address: str
+    version: int
+    timeout: float
+
+
 class News(msgspec.Struct, frozen=True):
     ended: dict[int, Response]  # by id
     capacity: int  # as `Engine.capacity`

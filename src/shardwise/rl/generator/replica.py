@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.rl.generator.messages import Finishing, News, Siblings
+from shardwise.rl.generator.messages import Coming, Finishing, News, Siblings
 from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.records.requests import Request, Response
 from shardwise.rl.workers.remote import Pending, Remote
@@ -55,7 +55,8 @@ class Replica:
     @property
     def at_rest(self) -> bool:
         """Whether it is held and its engine is empty, so that its weights may change."""
-        return self._rest is not None and self._rest.done() and not self._news.done()
+        answer = self._rest.answer if self._rest else None
+        return bool(answer and not answer.failure and not self._news.done())
 
     @property
     def room(self) -> int:
@@ -97,10 +98,12 @@ class Replica:
         """Whole, and in the order in which they were sent."""
         return list({id(share): share for _, share in self.owed.values()}.values())
 
-    def hold(self, finishing: Finishing) -> None:
+    def hold(self, finishing: Finishing, coming: Coming | None = None) -> None:
+        """It starts no more replies at once. Those that have begun go on at least while it fetches `coming`."""
         if not self.held:
-            self._calls.append(self.remote.call(GeneratorWorker.hold, finishing))
-            self._rest = self.remote.call(GeneratorWorker.come_to_rest)
+            self._calls.append(self.remote.call(GeneratorWorker.hold, "begun" if coming else finishing))
+            self._rest = self.remote.call(GeneratorWorker.come_to_rest, finishing, coming)
+            self._calls.append(self._rest)
             self._progressed = time.monotonic()
 
     def resume(self) -> None:

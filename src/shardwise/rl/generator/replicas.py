@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from shardwise.base import threads
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.rl.generator.dealer import Dealer
-from shardwise.rl.generator.messages import Finishing
+from shardwise.rl.generator.messages import Coming, Finishing
 from shardwise.rl.generator.replica import Replica, Ticket
 from shardwise.rl.generator.settings import GeneratorSetup
 from shardwise.rl.generator.worker import GeneratorWorker
@@ -102,11 +102,11 @@ class Generator:
     def wait_until_started(self) -> None:
         self._workers.collect([remote.started for remote in self._remotes()])
 
-    def hold(self, finishing: Finishing) -> None:
+    def hold(self, finishing: Finishing, coming: Coming | None = None) -> None:
         """Have the replicas start no more replies. One that is held already goes on as it was told."""
         with self._lock:
             for replica in self.replicas:
-                replica.hold(finishing)
+                replica.hold(finishing, coming)
 
     def at_rest(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.at_rest]

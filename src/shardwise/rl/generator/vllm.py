@@ -15,7 +15,7 @@ from shardwise.base.memory import MemoryUse, shared_files_unlinked
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.rl.generator import text
 from shardwise.rl.generator.adapter_files import read_adapters
-from shardwise.rl.generator.engine import NO_TOKENS, Output
+from shardwise.rl.generator.engine import NO_TOKENS, Output, connect
 from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup
 from shardwise.rl.generator.vllm_prompts import Prompts
 from shardwise.rl.model.build import cache_bytes_a_token, on_meta
@@ -28,7 +28,8 @@ from shardwise.serving import NAME, checks, environment
 from shardwise.serving.settings import DRIVEN, results_of
 from shardwise.weights import device
 from shardwise.weights.adapters.module import materialise
-from shardwise.weights.sync.connection import Connection, Pulled
+from shardwise.weights.sync.connection import Pulled
+from shardwise.weights.sync.prefetch import Prefetch
 
 _CPU_CACHE_BYTES = range(256 << 20, 8 << 30)
 _SHARE_WHEN_SLEEPING, _SHARE_WHEN_ALONE = 0.7, 0.92  # of the device's memory; the second is vLLM's own default
@@ -71,7 +72,8 @@ class VllmEngine:
         self._restricted: object = None
         self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
         if arguments["load_format"] == NAME:
-            for notice in self._on_ranks("prepare", setup.name, setup.budget, setup.transport)[0]:
+            options = setup.budget, setup.transport, setup.delta, setup.relay
+            for notice in self._on_ranks("prepare", setup.name, *options)[0]:
                 log.warning("%s", notice)
 
     @property
@@ -103,6 +105,15 @@ class VllmEngine:
     def queued(self) -> list[int]:
         return [id for id in self._added if not self._state_of(id).detokenizer.output_token_ids]
 
+    def start_fetch(self, address: str, version: int, timeout: float) -> None:
+        if self._lora:
+            self._lora.prefetch.start(address, version, timeout)
+        else:
+            self._on_ranks("start_fetch", address, version, timeout)
+
+    def has_fetched(self) -> bool:
+        return self._lora.prefetch.has_ended() if self._lora else all(self._on_ranks("has_fetched"))
+
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         if self._lora:
             pulled = [self._lora.pull(address, version, timeout)]
@@ -112,6 +123,9 @@ class VllmEngine:
             raise RunError("vLLM could not reset its prefix cache")
         self._engine.reset_encoder_cache()
         return Pulled.together(pulled)
+
+    def give_back_weights(self) -> None:
+        """It always has a copy."""
 
     def disconnect(self) -> None:
         if self._lora:
@@ -195,7 +209,8 @@ class _Lora:
         self._engine = llm.llm_engine
         self._adapters = Adapters(on_meta(setup.model.path, dtype), setup.lora, dtype)
         materialise(self._adapters, device.HOST)
-        self.connection = Connection(self._adapters, name=setup.name, budget=setup.budget, transport=setup.transport)
+        self.connection = connect(self._adapters, setup)
+        self.prefetch = Prefetch(self.connection)
         self.request: Any = None
         if setup.files:
             read_adapters(self._adapters, setup.files.adapter)

@@ -13,13 +13,15 @@ from shardwise.errors import RunError
 from shardwise.rl.generator import text
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from shardwise.rl.generator.engine import NO_TOKENS, Engine, Output
-from shardwise.rl.generator.messages import Finishing, News, Siblings
+from shardwise.rl.generator.messages import Coming, Finishing, News, Siblings
 from shardwise.rl.generator.settings import GeneratorSetup
 from shardwise.rl.generator.vllm import VllmEngine
 from shardwise.rl.records.arrays import Ids
 from shardwise.rl.records.requests import Drawn, Request, Response
 from shardwise.weights import device
 from shardwise.weights.sync.connection import Pulled
+
+_FETCH_POLL_SECONDS = 0.02
 
 
 @dataclass
@@ -99,8 +101,18 @@ class GeneratorWorker:
             for id in self._engine.queued() if finishing == "begun" else sorted(self._in_engine):
                 self._take(self._engine.abort(id))
 
-    async def come_to_rest(self) -> None:
-        """Returns once the engine is empty, and the driver has all that it finished."""
+    async def come_to_rest(self, finishing: Finishing = "all", coming: Coming | None = None) -> None:
+        """After `hold`. Returns once the engine is empty, and the driver has all that it finished.
+
+        Args:
+            finishing: as for `hold`, but only once the version has been fetched. Until then the engine goes on.
+            coming: the version to fetch.
+        """
+        if coming:
+            self._engine.start_fetch(coming.address, coming.version, coming.timeout)
+            while not self._engine.has_fetched():
+                await asyncio.sleep(_FETCH_POLL_SECONDS)
+        self.hold(finishing)
         await self._idle.wait()
 
     def resume(self) -> None:
@@ -117,6 +129,10 @@ class GeneratorWorker:
             self._give_up_weights()
             self._pulled, self._version = self._engine.pull(address, version, timeout), version
         return self._pulled
+
+    def give_back_weights(self) -> None:
+        self._give_up_weights()
+        self._engine.give_back_weights()
 
     def disconnect(self) -> None:
         self._engine.disconnect()

@@ -29,6 +29,7 @@ class Arrangement(NamedTuple):
     parks: bool  # trainer and generator take turns, and each frees the device for the other
     slots: Slots = "host"
     generator_memory: int | None = None  # the most that an engine may hold, where others stay on its device
+    shares: bool = False  # the engine reads the trainer's own weights; a forecast still counts a copy
 
 
 def forecast_memory(

@@ -30,6 +30,9 @@ class UnsuitableError(Exception):
 class Weights(ABC):
     """A pull calls `begin` before its first write, and then `finish`, or `abandon` if it failed."""
 
+    keeps_bits = True
+    """Whether what is written in place stays as it came until the next pull, as a relay needs."""
+
     @abstractmethod
     def notices(self, budget: int) -> list[str]:
         """What the user should know about how this model is updated."""

@@ -38,6 +38,8 @@ def enable(vllm_config: Any) -> bool:
 
 
 class Planned(base.Weights):
+    keeps_bits = False  # vLLM may repack weights where they lie
+
     def __init__(self, model: Any, config: Any, files: Holding) -> None:
         """`model` is loaded. vLLM plans only within a reload, so this goes through one, on the dummy values."""
         self._model, self._config, self._on = model, config, device.current()

@@ -10,7 +10,7 @@ from shardwise.rl.generator.adapter_files import read_adapters
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
 from shardwise.rl.generator.builtin.scheduler import Decoder, Scheduler
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
-from shardwise.rl.generator.engine import NO_TOKENS, Output
+from shardwise.rl.generator.engine import NO_TOKENS, Output, connect
 from shardwise.rl.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup
 from shardwise.rl.model import norms, packed
 from shardwise.rl.model.build import on_meta
@@ -21,9 +21,11 @@ from shardwise.rl.model.vision import Vision
 from shardwise.rl.records.arrays import Ids
 from shardwise.rl.records.requests import Request
 from shardwise.weights import device
+from shardwise.weights.adapters.describe import describe
 from shardwise.weights.adapters.huggingface import compute_buffers
 from shardwise.weights.adapters.module import materialise
-from shardwise.weights.sync.connection import Connection, Pulled
+from shardwise.weights.sync.connection import Pulled
+from shardwise.weights.sync.prefetch import Prefetch
 
 _TOKENS_A_READ = 8  # on an accelerator; a CPU has nothing to wait for, and would pay for rows that have ended
 
@@ -46,7 +48,8 @@ class BuiltinEngine:
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
         self._base = Parking("host", Path())
         self._synced = self._adapters or self._model
-        self._connection = Connection(self._synced, name=setup.name, budget=setup.budget, transport=setup.transport)
+        self._connection = connect(self._synced, setup)
+        self._prefetch = Prefetch(self._connection)
         self._scheduler: Scheduler | None = None  # made for the first request, as its decoder's trials need the weights
 
     @property
@@ -71,21 +74,36 @@ class BuiltinEngine:
     def queued(self) -> list[int]:
         return self._scheduler.queued() if self._scheduler else []
 
+    def start_fetch(self, address: str, version: int, timeout: float) -> None:
+        self._prefetch.start(address, version, timeout)
+
+    def has_fetched(self) -> bool:
+        return self._prefetch.has_ended()
+
     def pull(self, address: str, version: int, timeout: float) -> Pulled:
         if self.decoder:
             self.decoder.forget()
-        return self._connection.pull(address, version, timeout)
+        pulled = self._connection.pull(address, version, timeout)
+        if self._connection.shares:  # the run's metric counts the weights that arrive, also if nothing is copied
+            return Pulled(sum(piece.nbytes for piece in describe(self._synced).pieces), pulled.rise)
+        return pulled
+
+    def give_back_weights(self) -> None:
+        if self._connection.shares:
+            device.synchronize({self._on} - {device.HOST})  # steps that were queued for aborted rows still read them
+            self._connection.suspend()
 
     def disconnect(self) -> None:
         self._connection.close()
 
     def sleep(self) -> None:
         """What a pull brings is dropped. LoRA's base, which none does, waits on the host."""
+        self.give_back_weights()
         self._connection.suspend()
         if self.decoder:
             self.decoder.forget()
             self.decoder.release()
-        for parameter in self._synced.parameters():
+        for parameter in () if self._connection.shares else self._synced.parameters():
             if nbytes := (storage := parameter.untyped_storage()).nbytes():
                 self._freed.append((storage, nbytes))
                 storage.resize_(0)
@@ -104,7 +122,8 @@ class BuiltinEngine:
 
     def memory_holders(self) -> list[MemoryUse]:
         nbytes = sum(parameter.nbytes for parameter in self._model.parameters())
-        holders = [MemoryUse("weights", self._on.type, nbytes, "model.dtype=bfloat16")]
+        what = "weights, which are the trainer's own" if self._connection.shares else "weights"
+        holders = [MemoryUse(what, self._on.type, nbytes, "model.dtype=bfloat16")]
         if isinstance(self.decoder, SlotDecoder) and self.decoder.slots:
             remedy = "generator.batch, rollout.max_new_tokens"
             holders.append(MemoryUse("slots for keys and values", self._on.type, self.decoder.slots.nbytes, remedy))

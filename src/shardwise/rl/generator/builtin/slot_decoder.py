@@ -269,7 +269,8 @@ class SlotDecoder:
         a_slot = tokens * sum(layer.bytes_a_token for layer in self._layers)
         if self._on == device.HOST:  # only what is used takes memory, and the batch must not depend on other programs
             total = psutil.virtual_memory().total
-            return max(1, total // a_slot), int(total * _PREFIXES_OF_A_HOST)
+            for_slots = total // 2 if self._keeps_prefixes else total  # long contexts fill theirs from the start
+            return max(1, for_slots // a_slot), int(total * _PREFIXES_OF_A_HOST)
         device.return_freed_memory()
         config = self._model.config.get_text_config()
         prefill = max(tokens, _PREFILL_TOKENS) * _ACTIVATIONS_A_TOKEN * config.hidden_size * self._model.dtype.itemsize
