@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -65,15 +66,22 @@ def test_the_manuals_commands_run(runs, clone):
 
 def run_script(folder, script):
     os.chdir(folder)
+    sys.argv = [script]
     os.environ["PIDS"] = str(folder)
     fork_workers()
-    return runpy.run_path(script)["summary"]
+    return runpy.run_path(script).get("summary")
 
 
 def test_the_python_example_runs(clone):
     with Process() as script:
         assert script.call(run_script, clone, "examples/from_python.py")["steps"] == 4
     assert "reward/parts/short" in (clone / "runs" / "from-python" / "metrics.jsonl").read_text()
+
+
+def test_the_own_loop_runs_and_saves(clone):
+    with Process() as script:
+        script.call(run_script, clone, "examples/own_loop.py")
+    assert (clone / "runs" / "own-loop" / "checkpoints" / "step-12").is_dir()
 
 
 if __name__ == "__main__":

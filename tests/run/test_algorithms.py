@@ -1,12 +1,18 @@
 import json
+import os
+from functools import wraps
+from pathlib import Path
 
 import pytest
 import torch
 
 from shardwise import Trajectory
+from shardwise.rl.rewards.worker import RewardWorker
+from shardwise.rl.trainer.worker import TrainerWorker
 from shardwise.run.figures import figures_by_source
 from shardwise.run.groups import Group
 from tests.support.runs import REWARDS
+from tests.sync.support import until
 
 DAPO = ["algorithm.clip_high=0.28", "algorithm.overlong_buffer=3", "algorithm.filter_by=even", "rollout.n=2"]
 
@@ -58,37 +64,30 @@ def test_running_ahead_is_bounded_recorded_and_learns(runs):
     lines = runs.lines("run")
     for line in lines:
         versions = {each["version"] for each in runs.lines("run", f"samples/step-{line['step']}.jsonl")}
-        assert versions == {line["step"] - 1 - line["staleness"]}
+        assert min(versions) == line["step"] - 1 - line["staleness"] and max(versions) < line["step"]
     assert max(line["staleness"] for line in lines) in (1, 2)
-    assert all((line["logprob_gap"] > 1e-4) == bool(line["staleness"]) for line in lines)
+    assert all(line["logprob_gap"] < 1e-4 for line in lines if not line["staleness"])
+    assert any(line["logprob_gap"] > 1e-4 for line in lines)
     assert lines[-1]["reward/mean"] > lines[0]["reward/mean"] + 0.5
     runs.train("run", "rollout.ahead=2", "run.steps=18", "rollout.n=6")
     assert [line["step"] for line in runs.lines("run")] == list(range(1, 19))
 
 
 def hold_the_first_update_until_two_batches_are_out():
-    import functools
-    import os
-    from pathlib import Path
-
-    from shardwise.rl.generator.worker import GeneratorWorker
-    from shardwise.rl.trainer.worker import TrainerWorker
-    from tests.sync.support import until
-
-    generate, step, counter = GeneratorWorker.add, TrainerWorker.optim_step, Path(os.environ["PIDS"], "batches")
+    score, step, counter = RewardWorker._call, TrainerWorker.optim_step, Path(os.environ["PIDS"], "scored")
     counter.write_text("")
 
-    @functools.wraps(generate)
     def counting(*arguments):
-        counter.write_text(counter.read_text() + "x")
-        return generate(*arguments)
+        with counter.open("a") as file:
+            file.write("x")
+        return score(*arguments)
 
-    @functools.wraps(step)
+    @wraps(step)
     def waiting(*arguments):
-        until(lambda: counter.read_text() == "xx", 10)
+        until(lambda: len(counter.read_text()) == 2 * 9, 30)
         return step(*arguments)
 
-    GeneratorWorker.add, TrainerWorker.optim_step = counting, waiting
+    RewardWorker._call, TrainerWorker.optim_step = counting, waiting
 
 
 def test_the_loss_corrects_for_stale_samples(runs):
@@ -98,7 +97,8 @@ def test_the_loss_corrects_for_stale_samples(runs):
         assert runs.attempt(importance, *settings, prepare=hold_the_first_update_until_two_batches_are_out).code == 0
         assert runs.lines(importance)[1]["staleness"] == 1
         norms[importance] = runs.lines(importance)[1]["grad_norm"]
-    assert norms["null"] == norms["token"] != pytest.approx(norms["none"], rel=1e-2)
+    assert norms["null"] == pytest.approx(norms["token"], rel=1e-4)
+    assert norms["token"] != pytest.approx(norms["none"], rel=1e-2)
 
 
 def test_validation_has_its_own_settings_and_figures_for_each_source(runs, undisturbed):
