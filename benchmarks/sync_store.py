@@ -91,9 +91,9 @@ def deltas(steps: list[dict]) -> list[list[str]]:
 
 
 def download(url: str, memory: memoryview, threads: int, range_bytes: int) -> None:
-    """The object of tiles into one flat buffer, by obstore alone."""
+    """The newest object of tiles into one flat buffer, by obstore alone."""
     client = obstore.store.from_url(url)
-    (name,) = [each["path"] for each in client.list().collect() if each["path"].endswith(".tiles")]
+    name = max(each["path"] for each in client.list().collect() if each["path"].endswith(".tiles"))
 
     def read(start: int) -> None:
         reply = client.get(name, options={"range": (start, min(start + range_bytes, len(memory)))})
@@ -107,13 +107,11 @@ def download(url: str, memory: memoryview, threads: int, range_bytes: int) -> No
 
 def full_pull(weights: dict) -> list[list[str]]:
     url, target = store.new_url(), {name: torch.zeros_like(each) for name, each in weights.items()}
-    with shardwise.Publisher(weights, url) as publisher:
-        publisher.push(0)
     memory = memoryview(bytearray(sum(each.nbytes for each in weights.values())))
     ours, bare = [], {way: [] for way in BARE_WAYS}
-    with shardwise.Subscriber(target, url) as subscriber:
-        for _ in range(ROUNDS):
-            subscriber._suspend()  # so that it holds no version
+    with shardwise.Publisher(weights, url) as publisher, shardwise.Subscriber(target, url) as subscriber:
+        for version in range(ROUNDS):
+            publisher.push(version)
             ours.append(timed(subscriber.pull))
             for way in BARE_WAYS:
                 bare[way].append(timed(download, url, memory, *way))

@@ -29,6 +29,7 @@ MADE_TO_RAISE = {
     "episode": "agents/test_pool.py::test_an_error_of_the_pools_background_work_reaches_the_episodes",
     "episode-loop": "agents/test_pool.py::test_an_error_of_the_pools_background_work_reaches_the_episodes",
     "episodes": "agents/test_pool.py::test_an_error_of_the_pools_background_work_reaches_the_episodes",
+    "download": "bucket/test_faults.py::test_the_failure_of_a_download_thread_reaches_the_pull",
     "feeder": "run/test_scorer.py::test_a_feeders_error_reaches_every_job",
     "fetch": "generator/test_replicas.py::test_running_ahead_a_replica_samples_on_while_it_fetches",
     "follow": "generator/test_vllm_follower.py::test_an_error_of_the_follower_reaches_the_requests_that_wait",

@@ -83,6 +83,16 @@ def test_credentials_that_expire_in_the_middle_of_a_pull_leave_it_not_whole(faul
     assert engine.pull().version == 0
 
 
+def test_renewed_credentials_are_taken_up(bucket, monkeypatch):
+    Ranks(bucket.url).push(0)
+    engine = Engine(bucket.url)
+    with monkeypatch.context() as stale:
+        stale.setenv("AWS_SECRET_ACCESS_KEY", "no-longer-valid")
+        with pytest.raises(SyncError, match="403"):
+            engine.pull()
+    assert engine.pull().version == 0
+
+
 @pytest.mark.parametrize("damage", ["flipped", "truncated", "missing"])
 @pytest.mark.parametrize("part", ["0/rank-1-from-0.index", "1/rank-0-from-0.index", ".version-1", "0/tiles", "1/tiles"])
 def test_a_damaged_object_is_named_and_the_next_full_version_heals(bucket, part, damage):

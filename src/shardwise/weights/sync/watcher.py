@@ -5,7 +5,7 @@ import contextlib
 from shardwise.errors import DeadlineError
 from shardwise.weights.sync import messages as m
 from shardwise.weights.sync.arguments import names_a_store
-from shardwise.weights.sync.bucket.folder import Folder, as_sync_errors
+from shardwise.weights.sync.bucket.folder import Folder
 from shardwise.weights.sync.client import CatalogClient
 from shardwise.weights.transport import address as addresses
 
@@ -27,7 +27,8 @@ class _FolderWatcher:
         self._folder = Folder(url)
 
     def newest(self, timeout: float, other_than: m.Stamp | None) -> m.Stamp | None:
-        with as_sync_errors(), contextlib.suppress(DeadlineError):  # a store that does not answer is still an error
+        # In this order, so that a store which does not answer is still an error.
+        with self._folder.as_sync_errors(), contextlib.suppress(DeadlineError):
             return self._folder.wait_for(None, False, timeout, other_than)
         return None
 

@@ -9,7 +9,7 @@ from shardwise.weights.adapters.describe import Description
 from shardwise.weights.layout import Holding
 from shardwise.weights.sync.bucket import records
 from shardwise.weights.sync.bucket.downloads import MOST_LANES, Downloads
-from shardwise.weights.sync.bucket.folder import Folder, as_sync_errors
+from shardwise.weights.sync.bucket.folder import Folder
 from shardwise.weights.sync.bucket.history import Histories, History
 from shardwise.weights.sync.bucket.memory import ProvedMemory
 from shardwise.weights.sync.bucket.overlaps import Overlaps, find_overlaps
@@ -71,7 +71,7 @@ class BucketFeed:
         stamp, _, pushes, update = self._fetch(wanted, _FIRST_BYTES)
         try:
             begin_writing(stamp)
-            with as_sync_errors():
+            with self._folder.as_sync_errors():
                 update.write()
             self._held = pushes
             seconds = time.perf_counter() - self._started
@@ -95,7 +95,7 @@ class BucketFeed:
         if fetched and wanted.exact and fetched.stamp.version == wanted.version:
             return fetched
         deadline = time.monotonic() + wanted.timeout
-        with as_sync_errors():
+        with self._folder.as_sync_errors():
             stamp = self._folder.wait_for(wanted.version, wanted.exact, wanted.timeout)
             self._started = time.perf_counter()
             if fetched and fetched.stamp == stamp:

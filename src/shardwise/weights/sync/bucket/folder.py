@@ -44,17 +44,6 @@ def tiles_name(life: str, rank: int, push: Push) -> str:
     return f"{life}/{push.version}/rank-{rank}-{push.token}.tiles"
 
 
-@contextmanager
-def as_sync_errors() -> Iterator[None]:
-    try:
-        yield
-    except MissingObjectError as error:
-        raise SyncError(f"{error}: newer versions have taken its place, or something else has deleted it") from error
-    except StoreError as error:
-        kind = DeadlineError if re.search("timed ?out", str(error), re.IGNORECASE) else SyncError
-        raise kind(str(error)) from error
-
-
 class Survey(NamedTuple):
     """What one listing of a sync folder shows. Names that are not ours are left out."""
 
@@ -92,6 +81,17 @@ class Folder:
         seconds = max(seconds, _LEAST_PATIENCE)
         if seconds != self._patience:
             self._patience, self._store = seconds, None
+
+    @contextmanager
+    def as_sync_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except MissingObjectError as error:
+            raise SyncError(f"{error}: newer versions have taken its place, or something else deleted it") from error
+        except StoreError as error:
+            self._store = None  # a new one takes the credentials that the environment has by then
+            kind = DeadlineError if re.search("timed ?out", str(error), re.IGNORECASE) else SyncError
+            raise kind(str(error)) from error
 
     def read(self, name: str, kind: type[Record]) -> Record:
         try:

@@ -75,6 +75,9 @@ class ProvedMemory:
         self.batch_of = {span: number for number, batch in enumerate(self._batches) for span in batch.spans}
         self._known: dict[int, int] = {}
 
+    def names_in(self, batches: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(self.pieces[span].name for batch in batches for span in self._batches[batch].spans))
+
     def accept(self, batches: Iterable[int]) -> None:
         """Take what these hold now as right."""
         self._known.update(self._digests(batches))

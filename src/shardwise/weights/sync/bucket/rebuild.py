@@ -1,5 +1,6 @@
 """Make tiles on the host, each from its last whole form and the deltas after it, and copy them to a reader."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -16,15 +17,13 @@ from shardwise.weights.transport.host import Array, host_array
 _Group = dict[Blob, tuple[StoredTile, list[Blob]]]  # each tile with its deltas, under its whole blob
 
 
-def decode(downloads: Downloads, blob: Blob, tile: StoredTile) -> coding.Changes:
-    return coding.decode(downloads.take(blob), tile.numel, device.dtype_named(tile.dtype))
-
-
 class Rebuilder:
     """Whole tiles stream through the lanes. Their deltas are small and many, so `room` bytes of them come first."""
 
     def __init__(self, histories: dict[int, History], downloads: Downloads, room: int) -> None:
         self._histories, self._downloads, self._room = histories, downloads, room
+        # Decoding is many short NumPy calls. Lanes that did it together would spend their time passing the GIL around.
+        self._decoding = threading.Lock()
 
     def blobs(self, tile: StoredTile) -> list[Blob]:
         return self._histories[tile.rank].blobs(tile.number)
@@ -57,8 +56,10 @@ class Rebuilder:
         dtype = device.dtype_named(tile.dtype)
         bits = data.view(f"i{dtype.itemsize}")
         for blob in deltas:
-            places, steps = decode(self._downloads, blob, tile)
-            bits[places] += steps
+            coded = self._downloads.take(blob)
+            with self._decoding:
+                places, steps = coding.decode(coded, tile.numel, dtype)
+                bits[places] += steps
         for overlap in overlaps[tile]:
             _copy(bits, dtype, overlap, views[overlap.target])
 

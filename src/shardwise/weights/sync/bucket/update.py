@@ -16,7 +16,7 @@ from shardwise.weights.sync.bucket.downloads import Blob, Downloads
 from shardwise.weights.sync.bucket.history import History
 from shardwise.weights.sync.bucket.memory import ProvedMemory, ReadyEdits
 from shardwise.weights.sync.bucket.overlaps import Overlaps, StoredTile
-from shardwise.weights.sync.bucket.rebuild import Rebuilder, decode
+from shardwise.weights.sync.bucket.rebuild import Rebuilder
 from shardwise.weights.sync.bucket.records import Push
 from shardwise.weights.sync.rounds import Round
 from shardwise.weights.transport import changes as coding
@@ -143,12 +143,14 @@ class Update:
         shares: dict[int, dict[int, list[coding.Changes]]] = {batch: defaultdict(list) for batch in wave.batches}
         dtypes = {}
         for tile in tiles:
-            changes = coding.merge([decode(downloads, blob, tile) for blob in self._deltas[tile]])
+            dtype = device.dtype_named(tile.dtype)
+            deltas = [coding.decode(downloads.take(blob), tile.numel, dtype) for blob in self._deltas[tile]]
+            changes = coding.merge(deltas)
             for overlap in self._targets.in_place[tile]:
                 batch = memory.batch_of[overlap.target]
                 if batch in shares and len((share := overlap.share_of(changes)).places):
                     shares[batch][overlap.target].append(share)
-                    dtypes[overlap.target] = device.dtype_named(tile.dtype)
+                    dtypes[overlap.target] = dtype
 
         ready, spoilt = [], []
         for batch in wave.batches:
@@ -166,9 +168,8 @@ class Update:
 
     def _repair(self, batches: list[int]) -> None:
         if batches:
-            memory = self._targets.memory
-            names = dict.fromkeys(memory.pieces[span].name for span, at in memory.batch_of.items() if at in batches)
-            log.warning("weights had changed since the last pull, so these are read again: %s", listed(list(names)))
+            names = listed(self._targets.memory.names_in(batches))
+            log.warning("weights had changed since the last pull, so these are read again: %s", names)
             self._read_anew(tile for batch in batches for tile in self._targets.tiles_of[batch])
 
 

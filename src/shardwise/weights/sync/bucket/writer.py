@@ -14,7 +14,7 @@ from shardwise.weights.layout import Piece
 from shardwise.weights.store import LEAST_PART_BYTES, MOST_PARTS
 from shardwise.weights.sync import staging
 from shardwise.weights.sync.bucket import records
-from shardwise.weights.sync.bucket.folder import Folder, Survey, as_sync_errors, index_name, tiles_name, version_name
+from shardwise.weights.sync.bucket.folder import Folder, Survey, index_name, tiles_name, version_name
 from shardwise.weights.sync.bucket.lives import Seat, new_token
 from shardwise.weights.sync.bucket.records import IndexRecord, Push, VersionRecord
 from shardwise.weights.sync.bucket.slots import Content, TiledSlots
@@ -44,7 +44,7 @@ class BucketWriter:
     def __init__(self, url: str, options: WriterOptions) -> None:
         self._folder, self._options = Folder(url), options
         self._folder.set_patience(options.timeout)
-        with as_sync_errors():
+        with self._folder.as_sync_errors():
             self._seat = Seat(self._folder, options.rank, options.world_size, options.launch)
         self._slots: TiledSlots | None = None
         self._chain: list[Push] = []  # what the next push may build on
@@ -64,7 +64,7 @@ class BucketWriter:
         self._slots = TiledSlots(tiling, description, self._options.slots, self._options.budget)
 
     def push(self, version: int) -> None:
-        with as_sync_errors():
+        with self._folder.as_sync_errors():
             survey = self._check_seat()
             stamp = Stamp(self._seat.life, version)
             earlier = self._chain if len(self._chain) < self._options.full_every else []
