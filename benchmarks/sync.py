@@ -24,7 +24,7 @@ def host_verdicts(results: dict) -> list[list[str]]:
         ]
         if "MoE" not in kind:
             rows.append(judged(f"{kind}: direct push alone, of one copy", 100 * ratio["direct push"], "%", at_most=5))
-        for peer in WAYS[4:]:
+        for peer in [way for way in WAYS[4:] if way in times]:
             speed_up = times[peer][0] / times["staged"][0]
             rows.append(judged(f"{kind}: staged, faster than {peer}", speed_up, "x", at_least=5))
         for way, label in TCP.items():
@@ -73,14 +73,20 @@ def draw(results: dict, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*SHAPES, "network"], default=[*SHAPES, "network"])
-    parser.add_argument("--chart", help="write an SVG here")
+    parser.add_argument("--rounds", type=int, default=41, help="of each way; at most 7 for the largest state")
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument("--chart", help="write an SVG here")
+    peers.add_argument("--no-peers", action="store_true", help="time only ours and the limits, which is much quicker")
     options = parser.parse_args()
     print_machine()
     kinds = [kind for kind in SHAPES if kind in options.only]
-    results = {kind: run_ranks(4, measure, kind, 7 if kind == "dense x10" else 41)[0] for kind in kinds}
+    results = {}
+    for kind in kinds:
+        rounds = min(7, options.rounds) if kind == "dense x10" else options.rounds
+        results[kind] = run_ranks(4, measure, kind, rounds, not options.no_peers)[0]
     if results:
         rows = [["one `copy_`", *(f"{1e3 * times['direct'][1]:.1f}" for times in results.values())]]
-        for way in WAYS:
+        for way in ["direct", "staged"] if options.no_peers else WAYS:
             rows.append([way, *(f"{1e3 * t[way][0]:.1f} ({t[way][0] / t[way][1]:.2f}x)" for t in results.values())])
         for way, label in TCP.items():
             rows.append([label, *(f"{1e3 * t[way][0]:.1f} ({t[way][1] / t[way][0]:.0%})" for t in results.values())])

@@ -183,16 +183,14 @@ class Rank:
             check_and_clear(self.kind, self.local, self.index)
 
 
-def measure(kind: str, rounds: int) -> dict[str, tuple[float, float]]:
+def measure(kind: str, rounds: int, peers: bool) -> dict[str, tuple[float, float]]:
     """For each way to sync, its seconds and those of the limit that took turns with it."""
     rank, results = Rank(kind), {}
-    ways = {
-        "staged": lambda: rank.ours("staged"),
-        "direct": lambda: rank.ours("direct"),
-        "no protocol, staged": lambda: rank.no_protocol("staged"),
-        "no protocol, direct": lambda: rank.no_protocol("direct"),
-        "gather and broadcast": rank.gather_and_broadcast,
-    }
+    ways = {"staged": lambda: rank.ours("staged"), "direct": lambda: rank.ours("direct")}
+    if peers:
+        ways["no protocol, staged"] = lambda: rank.no_protocol("staged")
+        ways["no protocol, direct"] = lambda: rank.no_protocol("direct")
+        ways["gather and broadcast"] = rank.gather_and_broadcast
     for name, way in ways.items():
         with way() as sync:
             gc.collect()
@@ -200,9 +198,11 @@ def measure(kind: str, rounds: int) -> dict[str, tuple[float, float]]:
             results[name] = tuple(medians({name: sync, "limit": rank.one_copy}, 3 if few else rounds).values())
         rank.verify()
         del sync
-    with rank.checkpoint_in_ram() as sync:
-        results["checkpoint in RAM"] = min(span(sync) for _ in range(1 if kind == "MoE" else 2)), results["staged"][1]
-    rank.verify()
+    if peers:
+        with rank.checkpoint_in_ram() as sync:
+            best = min(span(sync) for _ in range(1 if kind == "MoE" else 2))
+        results["checkpoint in RAM"] = best, results["staged"][1]
+        rank.verify()
     with rank.ours("direct", "tcp") as sync, rank.bare_socket() as send:
         results["tcp"] = tuple(medians({"tcp": sync, "socket": send}, rounds).values())
     rank.verify()

@@ -38,7 +38,7 @@ class Feed(Protocol):
         """Let go of the rounds, and of every address in the reader's memory. `aim_at` comes before the next use."""
 
     def fetch(self, wanted: Wanted) -> Stamp:
-        """Wait for a version, and keep as much of it as fits for the next pull. It touches no weight."""
+        """Wait for a version, and keep as much of it as fits for the next pull. It writes no weight."""
 
     def pull(self, wanted: Wanted, begin_writing: Callable[[Stamp], None]) -> Arrival:
         """Wait for a version and write it, calling `begin_writing` with it once before the first write."""

@@ -122,7 +122,7 @@ class Subscriber:
     def fetch(self, version: int | None = None, *, exact: bool = False, timeout: float = 60.0) -> int:
         """Wait for a version as `pull` does, and receive as much of it as fits the budget. Returns that version.
 
-        No weight is read or written, so it may run on another thread while the engine serves.
+        No weight is written, so it may run on another thread while the engine serves.
         A `pull` of the same version then has less to do. Other calls wait for a fetch that is under way.
         """
         with self._one_at_a_time:
