@@ -155,7 +155,7 @@ def of_start(inputs: "Inputs") -> Origin:
         kept_model=str(folder) if kept else None,
     )
     if before := _resumed(config):
-        _compare(before, now, config.run.dir)
+        _compare(before, now, config)
         now.fingerprints = before.fingerprints | now.fingerprints
     return now
 
@@ -171,14 +171,15 @@ def _resumed(config: Config) -> Origin | None:
     return read(Path(config.run.dir)) if is_resuming(config) else None
 
 
-def _compare(before: Origin, now: Origin, run: str) -> None:
+def _compare(before: Origin, now: Origin, config: Config) -> None:
     changed = fingerprints.differences(before.fingerprints, now.fingerprints)
     if before.nested_fingerprints is not None:
         changed += fingerprints.differences(before.nested_fingerprints, now.nested_fingerprints or {})
     if changed:
+        places = "run.dir and checkpoint.url" if config.checkpoint.url else "run.dir"
         raise InputError(
-            f"{run} cannot be resumed, because these have changed since it began: {listed(changed)}. "
-            "Put them back, or choose another run.dir"
+            f"{config.run.dir} cannot be resumed, because these have changed since it began: {listed(changed)}. "
+            f"Put them back, or choose another {places}"
         )
     settings = [key for key, old in before.config.items() if old != now.config.get(key)]
     if settings:
