@@ -51,6 +51,8 @@ def check_settings(config: Config) -> None:
         and trainer.offload.params != "none",
         "sync.url makes no connection, so it excludes sync.mode=direct, sync.relay and sync.transport": config.sync.url
         and (config.sync.mode == "direct" or config.sync.relay or config.sync.transport != "auto"),
+        "sync.delta needs sync.mode=staged, which keeps the version before": config.sync.delta
+        and config.sync.mode == "direct",
         "rollout.ahead needs sync.mode=staged, as the generator pulls while the weights change": rollout.ahead
         and config.sync.mode == "direct",
         "rollout.ahead cannot be combined with launch.colocate, where the two sides take turns": rollout.ahead

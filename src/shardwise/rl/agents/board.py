@@ -90,7 +90,7 @@ class _Marked(Coroutine[Any, Any, Any]):
     def send(self, value: Any) -> Any:
         return self._step(self._work.send, value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._step(self._work.throw, *error)
 
     def close(self) -> None:

@@ -49,7 +49,8 @@ def read(given: Any, row: Example) -> Conversation:
     if not isinstance(given, list | tuple) or not given:
         raise InputError(f"messages must be text, or a list of one or more messages, not {given!r:.60}")
     of_the_row = _prompt_messages(row)
-    messages, pictures = [], []
+    messages: Messages = []
+    pictures: list[bytes] = []
     for each in given:
         at = next((at for at, (forms, _) in enumerate(of_the_row) if isinstance(each, dict) and each in forms), None)
         if at is None:

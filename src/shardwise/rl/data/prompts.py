@@ -93,7 +93,7 @@ class Renderer:
     def tokens_of(self, text: str, pictures: Sequence[bytes], where: str) -> list[int]:
         """Of a piece of rendered text, with the images that it has places for."""
         if not self._processor:
-            return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+            return self._encoded(text)
         try:
             return self._processor.expand(text, pictures)
         except Exception as error:  # processors share no kind of error
@@ -103,7 +103,7 @@ class Renderer:
         """Whether its `text` alone does not tell its tokens, because such a token is to be encoded as text."""
         if not self.sanitises:
             return False
-        return self._sanitised(example) != self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._sanitised(example) != self._encoded(text)
 
     def check(self, example: Example) -> None:
         """Raise what rendering it would, at less cost: it is tokenised only if that could fail."""
@@ -152,6 +152,9 @@ class Renderer:
         start = {"truncate_left": 0, "truncate_middle": limit // 2, "truncate_right": limit}[self._settings.overlong]
         tokens = prompt.tokens[:start] + prompt.tokens[len(prompt.tokens) - (limit - start) :]
         return Prompt(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False), tokens, ())
+
+    def _encoded(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def _sanitised(self, example: Example) -> list[int]:
         return self._template.sanitised_tokens(*self._conversation(example), example.where)
