@@ -39,7 +39,7 @@ class Dealer:
     def add(self, tickets: Iterable[Ticket]) -> None:
         """An episode that has a replica goes before those that wait for one, while its cache is still there."""
         groups = _groups_of(tickets)
-        if groups and self._replica_of(groups[0][0].home):
+        if groups and self._replica_of(groups[0][0]):
             self._queue.extendleft(reversed(groups))
         else:
             self._queue.extend(groups)
@@ -58,8 +58,8 @@ class Dealer:
             if replica is None:
                 break
             replica.owe(group[:count], shares[replica])
-            if group[0].home in self._homes:
-                self._homes[group[0].home].replica = replica
+            if known := self._home_of(group[0]):
+                known.replica = replica
         for replica, share in shares.items():
             replica.send(share)
 
@@ -82,7 +82,7 @@ class Dealer:
     def _choose(self, group: list[Ticket]) -> tuple[Replica | None, int]:
         """The replica that takes the group now, if any, and how much of the group."""
         home = group[0].home
-        if replica := self._replica_of(home):
+        if replica := self._replica_of(group[0]):
             return replica, len(group)
         if not self._ahead:
             if home is not None:  # episodes come one by one, so what is owed just then would depend on the clock
@@ -94,8 +94,11 @@ class Dealer:
         replica = min(with_room, key=lambda each: each.tokens)
         return replica, replica.room
 
-    def _replica_of(self, home: int | None) -> Replica | None:
-        known = None if home is None else self._homes.get(home)
+    def _home_of(self, ticket: Ticket) -> _Home | None:
+        return None if ticket.home is None else self._homes.get(ticket.home)
+
+    def _replica_of(self, ticket: Ticket) -> Replica | None:
+        known = self._home_of(ticket)
         return known.replica if known and known.replica in self.replicas else None
 
 
