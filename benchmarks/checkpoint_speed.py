@@ -19,10 +19,10 @@ import shardwise
 ROUNDS = 5
 
 
-def make_states() -> tuple[dict, dict]:
-    """Weights and two moments as FSDP2 holds them, and empty ones as tensor parallelism does."""
+def make_states(kinds: tuple[str, ...] = ("model", "m", "v")) -> tuple[dict, dict]:
+    """A model's tensors for each kind, as FSDP2 holds them, and empty ones as tensor parallelism does."""
     mesh = init_device_mesh("cpu", (2,))
-    shapes = {f"{kind}.{name}": shape for kind in ("model", "m", "v") for name, shape in SHAPES["dense"].items()}
+    shapes = {f"{kind}.{name}": shape for kind in kinds for name, shape in SHAPES["dense"].items()}
     saved = {name: zeros(shape, device_mesh=mesh, placements=[Shard(0)]) for name, shape in shapes.items()}
     for tensor in saved.values():
         tensor.to_local().random_(1 << 20)
@@ -34,7 +34,7 @@ def make_states() -> tuple[dict, dict]:
 
 
 def check_and_clear(saved: dict, resharded: dict) -> None:
-    name = "v.layers.29.down"
+    name = "model.layers.29.down"
     assert torch.equal(resharded[name].full_tensor(), saved[name].full_tensor())
     resharded[name].zero_()
 

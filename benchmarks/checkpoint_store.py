@@ -1,4 +1,7 @@
-"""Save and restore 1.6 GB on an S3 server on loopback, beside torch.distributed.checkpoint with AWS's connector."""
+"""Save and restore 538 MB on an S3 server on loopback, beside torch.distributed.checkpoint with AWS's connector.
+
+That is no dependency of ours: `pip install --no-deps s3torchconnector s3torchconnectorclient tenacity`.
+"""
 
 import os
 import statistics
@@ -36,7 +39,7 @@ def measure(environment: dict[str, str], url: str) -> dict[str, float]:
 
     warnings.simplefilter("ignore")
     os.environ.update(environment, AWS_UNSIGNED_PAYLOAD="true")  # as the connector's is, and ours over TLS
-    saved, resharded = make_states()
+    saved, resharded = make_states(("model",))
     store, plain = Store(url), f"plain-{dist.get_rank()}"
     flat = torch.ones(sum(each.to_local().nbytes for each in saved.values()), dtype=torch.uint8).numpy()
     ranges = {start: flat[start : start + _RANGE_BYTES] for start in range(0, len(flat), _RANGE_BYTES)}

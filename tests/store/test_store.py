@@ -1,5 +1,7 @@
+import json
 import multiprocessing
 import os
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -122,3 +124,23 @@ def test_a_fork_is_refused_where_it_would_hang(tmp_path):
     process.start()
     process.join(30)
     assert process.exitcode == 7
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_the_other_clouds_are_asked_where_the_environment_says(faulty_bucket, monkeypatch, scheme):
+    """No server of theirs is at hand, so the proxy answers by itself."""
+    endpoint = faulty_bucket.environment["AWS_ENDPOINT_URL"]
+    key = {"gcs_base_url": endpoint, "disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""}
+    for name in [name for name in os.environ if name.startswith(("GOOGLE_", "AZURE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(key))
+    monkeypatch.setenv("GOOGLE_ALLOW_HTTP", "true")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "account")
+    monkeypatch.setenv("AZURE_STORAGE_SAS_KEY", "sv=1&sig=hunter2")
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", endpoint)
+    monkeypatch.setenv("AZURE_ALLOW_HTTP", "true")
+    faulty_bucket.proxy.inject("expired")
+    with pytest.raises(StoreError, match=f"cannot read {scheme}://pail/folder/thing: .*ExpiredToken") as caught:
+        Store(f"{scheme}://pail/folder", timeout=5).read("thing")
+    assert unquote(faulty_bucket.proxy.seen[0].path).startswith("/pail/folder/thing")
+    assert "hunter2" not in str(caught.value)
