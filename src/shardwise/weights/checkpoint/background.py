@@ -75,7 +75,7 @@ class _Snapshots:
 def _host_tensors_like(views: Sequence[torch.Tensor], devices: Collection[torch.device]) -> list[torch.Tensor]:
     """Dense ones, in one buffer."""
     sizes = [-(-view.nbytes // _ALIGNMENT) * _ALIGNMENT for view in views]
-    blocks = device.byte_buffer(sum(sizes), pinned=bool(devices)).split(sizes) if sizes else []
+    blocks = device.host_buffer(sum(sizes), devices).split(sizes) if sizes else []
     return [block[: view.nbytes].view(view.dtype).view(view.shape) for block, view in zip(blocks, views, strict=True)]
 
 
