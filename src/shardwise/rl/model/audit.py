@@ -60,6 +60,6 @@ def report_unread_weights(folder: Path, found: Original, model: Any) -> None:
             "%s has no use for %d of the model's tensors, so they are not trained, and an export copies them: %s",
             *(type(model).__name__, len(names), listed(names, 3)),
         )
-    read = [file.path for file in found.files] + [safetensors.entry_of(folder) or folder]
+    read = [Path(str(file.path)) for file in found.files] + [safetensors.entry_of(folder) or folder]
     if unread := [path.name for path in survey(folder).others if not any(each.is_relative_to(path) for each in read)]:
         log.info("these in the model's folder are not read, and an export leaves them out: %s", listed(unread))

@@ -68,7 +68,7 @@ def _open(source: Place, model: Any, wanted: Holding) -> list[StoredFile]:
     if unfinished or manifest.is_checkpoint(source):
         return verify.open_files(source, manifest.read(source))
     if not dcp.is_folder(source):
-        return in_logical_terms(safetensors.open_weights(source), model)
+        return in_logical_terms(safetensors.open_weights(source), model)  # type: ignore[type-var]
     if isinstance(source, Url):
         raise InputError(f"{source} is a torch.distributed.checkpoint folder, which is read only from a path; copy it")
     return [file.with_experts_apart() for file in dcp.open_folder(source, wanted)]

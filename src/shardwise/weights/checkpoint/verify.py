@@ -53,7 +53,7 @@ def share_of_segments(files: Sequence[StoredFile], rank: int, ranks: int) -> lis
 
 def segments_read_by(copies: Iterable[Copy], files: Sequence[StoredFile]) -> list[Segment]:
     """Those that hold any of the bytes from the first to the last element of a copied box."""
-    needed = set()
+    needed: set[tuple[int, Segment]] = set()
     for copy in copies:
         piece, start, strides = files[copy.holder].stored[copy.source]
         start += copy.box.within(piece.box).start(strides) * piece.itemsize
