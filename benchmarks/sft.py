@@ -1,6 +1,6 @@
-"""Steps of SFT beside TRL's `SFTTrainer`: the same model, conversations, trained tokens, dtype and cores.
+"""Steps of SFT beside TRL's `SFTTrainer`: the same model, conversations, dtype and cores.
 
-Each trainer makes the same updates, so their losses are printed too. Neither checkpoints its activations.
+Neither checkpoints its activations. TRL's loss is a little lower, as it also trains the newline after a turn's end.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from shardwise.run import sft
 from shardwise.run.inputs import read_inputs
 from tests.support.trainers import config_for, driven
 
+OURS = "shardwise"
 LR = 1e-5
 TEXT = "the shop on the corner opens at nine and sells bread apples milk tea string and paper to anyone who asks"
 TRL_WAYS = {
@@ -102,7 +103,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=8, help="in each step")
     parser.add_argument("--steps", type=int, default=1, help="that are timed, after one that is not")
-    parser.add_argument("--ways", nargs="*", choices=TRL_WAYS, default=list(TRL_WAYS), help="of setting TRL up")
+    ways = [OURS, *TRL_WAYS]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="ours, and those of setting TRL up")
     options = parser.parse_args()
     print_machine()
     rows, tokenizer = conversations(options.rows), transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -112,14 +114,14 @@ def main() -> None:
     print_table(["Trainer", "Seconds a step", "Tokens a second", "First loss"], [])
     seconds = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for way in (None, *options.ways):
+        for way in options.ways:
             given = rows, Path(scratch), options.steps
-            seconds[way], loss = with_trl(*given, way) if way else with_ours(*given)
-            name = f"TRL, {way}" if way else "shardwise"
+            seconds[way], loss = with_ours(*given) if way == OURS else with_trl(*given, way)
+            name = way if way == OURS else f"TRL, {way}"
             print(f"| {name} | {seconds[way]:.2f} | {sum(lengths) / seconds[way]:.0f} | {loss:.4f} |", flush=True)
-    if options.ways:
-        best = min(seconds[way] for way in options.ways)
-        print_verdicts([judged("Tokens a second, against TRL's best", best / seconds[None], "x", at_least=1.5)])
+    ours = seconds.pop(OURS, None)
+    if ours and seconds:
+        print_verdicts([judged("Tokens a second, against TRL's best", min(seconds.values()) / ours, "x", at_least=1.5)])
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ def random_tree(rng, images):
         if parent is not None and rng.random() < 0.6:
             spans.append(Span(parent, index, tokens, [0.0] * len(tokens)))
         elif images and rng.random() < 0.7:
-            placeholders, file = rng.choice(images)
-            spans.append(Span(parent, index, tokens + placeholders, images=(file,)))
+            placeholders, file = rng.choices(images, (2, 2, 1))[0]
+            spans.append(Span(parent, index, [5, *placeholders], images=(file,)))
         else:
             spans.append(Span(parent, index, tokens))
     spans.append(Span(len(spans) - 1, len(spans), [9], [0.0]))

@@ -101,7 +101,7 @@ def train_step(verbs: Verbs, inputs: Inputs, examples: Sequence[Example], lr: fl
     data = _Rows(inputs, trained=True).data(examples)
     tokens = _count_trained(data)
     for datum in data:
-        datum.weights = datum.weights / tokens
+        datum["weights"] = datum.weights / tokens
     metrics = verbs.forward_backward(data, SFT).metrics
     step = verbs.optim_step(lr)
     return UpdateResult(metrics | {"grad_norm": step.grad_norm}, int(step.skipped))

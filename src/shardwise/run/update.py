@@ -109,7 +109,7 @@ def _metrics(batches: list[_MiniBatch], passes: list[PassResult], steps: list[St
     metrics = {"loss": _mean([result.loss for result in passes]), "clip_fraction": _mean(clip_fractions)}
     if "kl" in passes[0].metrics:
         metrics["kl"] = _mean([result.metrics["kl"] for result in passes])
-    tokens_run = sum(result.metrics["tokens/trained"] for result in passes)
+    tokens_run = max(1, sum(result.metrics["tokens/trained"] for result in passes))
     return metrics | {
         "entropy": sum(result.sums.entropy for result in passes) / tokens_run,
         "logprob_gap": sum(result.sums.logprob_gap for result in passes) / tokens_run,
