@@ -21,6 +21,7 @@ SIGNATURES = {
     "Publisher.reclaim": "self",
     "Publisher.wait": "self version readers timeout",
     "Subscriber": "state address * budget transport delta verify relay rename name secret interface group",
+    "Subscriber.fetch": "self version * exact timeout",
     "Subscriber.pull": "self version * exact timeout",
     "PullReport": "version bytes seconds transport delta verified",
     "Shard": "tensor shape offset",

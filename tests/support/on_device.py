@@ -101,7 +101,9 @@ def nudge_and_push(version):
 def open_nudged_publisher(slots):
     kept.source = {"w": torch.zeros(300, 1000, device=kept.on)}
     slots = "host" if kept.on == device.HOST else slots
-    kept.publisher = shardwise.Publisher(kept.source, "127.0.0.1:0", dtype=torch.bfloat16, slots=slots)
+    kept.publisher = shardwise.Publisher(
+        kept.source, "127.0.0.1:0", rank=0, world_size=1, dtype=torch.bfloat16, slots=slots
+    )
     nudge_and_push(0)
     return kept.publisher.address
 

@@ -51,18 +51,23 @@ class DeltaLink(ProofLink):
         shelf, keys = self.reader.shelf, self._keys(route)
         kept = leading(shelf.deltas, keys)
         deltas = chain(kept, self._ask(route, snapshot, len(kept), None))
-        ours, theirs, crossed = [], [], -sum(map(delta_stream.crossed, kept))
+        ours: list[int] = []
+        queued: list[torch.Tensor] = []  # checksums on an accelerator
+        theirs, crossed = [], 0
         for delta, key, batch, packed in zip(deltas, keys, route.reads, route.packed, strict=False):
             _apply(delta, shelf.decoded.get(key), packed, is_cast(batch))
-            ours.append(sums.checksum(packed.flat) if self._summed else packed.digest())
+            if self._summed:
+                queued.append(sums.checksum(packed.flat))
+            else:
+                ours.append(packed.digest())
             theirs.append(delta.digest)
             crossed += delta_stream.crossed(delta)
-        if len(ours) < len(keys):
+        if len(theirs) < len(keys):
             raise SyncError(f"malformed delta from {self.holder.name}: it ends early")
-        if self._summed:  # the only wait for the accelerator
-            ours = list(map(delta_stream.unsigned, torch.stack(ours).tolist()))
+        if queued:  # the only wait for the accelerator
+            ours = list(map(delta_stream.unsigned, torch.stack(queued).tolist()))
         self.compare(route, ours, theirs)
-        return crossed
+        return crossed - sum(map(delta_stream.crossed, kept))  # those were counted by the fetch
 
     def _keys(self, route: Route) -> list[bytes]:
         """A delta is of use only to a reader that computes the same kind of checksum."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.weights.transport.host import Array
@@ -47,8 +46,8 @@ class Shelf:
 
     @property
     def nbytes(self) -> int:
-        bodies = [delta.body for delta in self.deltas.values()]
-        return sum(each.nbytes for each in (*self.batches.values(), *bodies, *self.decoded.values()))
+        bodies = [*self.batches.values(), *(delta.body for delta in self.deltas.values())]
+        return sum(body.nbytes for body in bodies) + sum(changes.nbytes for changes in self.decoded.values())
 
     def clear(self, *, keep_deltas: bool = False) -> None:
         self.batches.clear()
@@ -59,5 +58,9 @@ class Shelf:
 
 def leading(kept: Mapping[bytes, Kept], keys: Iterable[bytes]) -> list[Kept]:
     """What is kept for these keys, up to the first that has nothing."""
-    found = (kept.get(key) for key in keys)
-    return list(takewhile(lambda each: each is not None, found))  # type: ignore[arg-type]
+    found = []
+    for key in keys:
+        if (each := kept.get(key)) is None:  # one look, as a relay's own thread may be emptying it
+            break
+        found.append(each)
+    return found
