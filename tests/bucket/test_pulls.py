@@ -16,6 +16,8 @@ from shardwise.weights.sync.bucket.update import Update
 from shardwise.weights.transport.changes import bits_of
 from tests.bucket.support import Engine, Ranks, wrong_names
 from tests.support import states
+from tests.support.memory import resident_rise
+from tests.support.processes import Process
 from tests.sync.test_changes import changed, noise
 
 LAYERS = {f"layers.{layer}.{name}": (256, 512) for layer in range(6) for name in ("up", "down")}
@@ -162,13 +164,17 @@ def test_after_a_fetch_the_weights_are_as_they_were_and_the_pull_asks_for_nothin
             assert requests() == 0
 
 
-def test_a_pull_for_the_newest_does_not_settle_for_what_was_fetched(url):
+def test_what_was_fetched_gives_way_to_a_newer_version_or_a_restart(url):
     ranks, engine = Ranks(url).push(0), Engine(url)
     engine.pull()
     ranks.push(1)
     engine.subscriber.fetch()
     ranks.push(2)
     assert engine.pull().version == 2
+    engine.subscriber.fetch(2, exact=True)
+    Ranks(url).push(2, values=5)
+    engine.subscriber.fetch(2, exact=True)
+    engine.pull(2, exact=True, values=5)
 
 
 @pytest.mark.parametrize("fetched", [False, True])
@@ -223,6 +229,24 @@ def test_changes_that_do_not_fit_the_budget_are_applied_in_waves(url, monkeypatc
         assert subscriber.pull().delta
     assert all(torch.equal(bits_of(source[name]), bits_of(target[name])) for name in source)
     assert sum(sizes) > 4 << 20 and max(sizes) < 3 << 20
+
+
+def rise_of_a_pull(url, budget):
+    shardwise.Subscriber({"norm": torch.zeros(7)}, url).pull()  # loads the client
+    target = {"wide": torch.ones(2, 12 << 20, dtype=torch.bfloat16)}
+    with resident_rise() as rise:
+        shardwise.Subscriber(target, url, budget=budget).pull()
+    assert target["wide"][1, -2:].tolist() == [2, 3]
+    return rise.bytes
+
+
+def test_the_budget_holds_when_one_row_is_larger(url):
+    source = {"wide": torch.full((2, 12 << 20), 2, dtype=torch.bfloat16), "norm": torch.zeros(7)}
+    with shardwise.Publisher(source, url, delta=True) as publisher, Process() as engine:
+        publisher.push(0)
+        source["wide"][:, 63::64] = 3
+        publisher.push(1)
+        assert engine.call(rise_of_a_pull, url, 16 << 20) <= 16 << 20
 
 
 def sample_version(version):

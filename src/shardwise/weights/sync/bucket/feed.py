@@ -46,7 +46,7 @@ class BucketFeed:
         self._downloads = Downloads(self._folder)
         self._histories = Histories(self._folder, self._downloads)
         self._plan: _Plan | None = None
-        self._started = 0.0
+        self._started = 0.0  # when the pull under way had found its version
         self.release_targets()
 
     def aim_at(self, description: Description, rounds: list[Round], budget: int) -> None:
@@ -68,7 +68,11 @@ class BucketFeed:
 
     def pull(self, wanted: Wanted, begin_writing: Callable[[Stamp], None]) -> Arrival:
         self._started = time.perf_counter()
-        stamp, _, pushes, update = self._fetch(wanted, _FIRST_BYTES)
+        fetched = self._fetched
+        if not (fetched and wanted.exact and (fetched.stamp.version, fetched.base) == (wanted.version, wanted.holds)):
+            del fetched  # so that its memory is free for the next
+            fetched = self._fetch(wanted, _FIRST_BYTES)
+        stamp, _, pushes, update = fetched
         try:
             begin_writing(stamp)
             with self._folder.as_sync_errors():
@@ -91,16 +95,12 @@ class BucketFeed:
     def _fetch(self, wanted: Wanted, most_bytes: int) -> _Fetched:
         """A version that is deleted before anything is written gives way to a newer one, while there is time."""
         self._folder.set_patience(wanted.timeout)
-        fetched = self._fetched if self._fetched and self._fetched.base == wanted.holds else None
-        if fetched and wanted.exact and fetched.stamp.version == wanted.version:
-            return fetched
         deadline = time.monotonic() + wanted.timeout
         with self._folder.as_sync_errors():
             stamp = self._folder.wait_for(wanted.version, wanted.exact, wanted.timeout)
             self._started = time.perf_counter()
-            if fetched and fetched.stamp == stamp:
-                return fetched
-            del fetched  # so that its memory is free for the next
+            if self._fetched and (self._fetched.stamp, self._fetched.base) == (stamp, wanted.holds):
+                return self._fetched
             while True:
                 try:
                     self._fetched = self._prepare(stamp, wanted.holds, most_bytes)
