@@ -48,7 +48,7 @@ class Board:
         return set(self._cells[_LOOP + 1 :: 2]) - {0}
 
     def not_waiting_for_the_lock(self) -> set[int]:
-        """Those of `running` that may hold the interpreter's lock. A thread that waits for it wakes every 5 ms."""
+        """Those of `running` that may hold the interpreter's lock. A thread that waits for it keeps waking."""
         slots = zip(self._cells[_LOOP::2], self._cells[_LOOP + 1 :: 2], strict=True)
         episodes = {thread: episode for thread, episode in slots if episode}
         before = {thread: _wakings(thread) for thread in episodes}

@@ -202,10 +202,9 @@ class EpisodePool:
                 self._trial.begin(next(self._numbers), assignment, self._clock.now())
 
     def _watch(self, station: Station) -> None:
-        if not station.venue.ready:
-            self._watch_start(station)
+        if station.starting_since is not None:
+            self._watch_start(station, self._clock.now() - station.starting_since)
             return
-        self._failed_starts = 0
         station.relay()  # what it said before it died still counts
         if loss := station.watch(self._clock.now()):
             self._replace(station, loss)
@@ -215,10 +214,12 @@ class EpisodePool:
                 log.info("%s is replaced, as code of an episode that has ended is stuck in it", station.venue.name)
                 self._close(station)
 
-    def _watch_start(self, station: Station) -> None:
-        if self._clock.now() - station.opened_at > self._start_timeout:
+    def _watch_start(self, station: Station, seconds: float) -> None:
+        if station.venue.ready:
+            station.starting_since, self._failed_starts = None, 0
+        elif seconds > self._start_timeout:
             raise RunError(f"{station.venue.name} took over {self._start_timeout:g} s to start (launch.timeout)")
-        if ending := station.venue.ending():
+        elif ending := station.venue.ending():
             self._failed_starts += 1
             if self._failed_starts >= _MOST_FAILED_STARTS:
                 raise RunError(f"{station.venue.name} {ending} while it started, {self._failed_starts} times in a row")

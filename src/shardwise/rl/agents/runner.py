@@ -95,9 +95,8 @@ class Runner:
         try:
             score = await agent.play(episode, Policy(episode, partial(self._admit, episode, running)), self._threads)
         except Exception as error:
-            if not episode.limit or isinstance(
-                error, BadResultError
-            ):  # a client raises an error of its own for a limit
+            # Any error counts after a limit, as a client raises one of its own for it.
+            if not episode.limit or isinstance(error, BadResultError):
                 raise
             score = None
             while running.awaited:  # replies that were asked for within the limit, beside the call that met it

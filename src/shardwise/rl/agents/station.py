@@ -75,7 +75,8 @@ class Station:
         fail: Callable[[Assignment, str], None],
         wake: Callable[[], None],
     ) -> None:
-        self.venue, self.opened_at = venue, now
+        self.venue = venue
+        self.starting_since: float | None = now
         self.retired = False  # code is stuck in it, so it gets no more episodes
         self.tries: dict[int, _Try] = {}
         self._timeout, self._fail, self._wake = timeout, fail, wake

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import resource
+import sys
 from collections.abc import AsyncIterator
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,9 @@ from shardwise.rl.agents.runner import Runner
 from shardwise.rl.model import files
 from shardwise.rl.model.prompting import make_renderer
 
+# After each system call the loop waits this long for every thread that computes. Python's own interval is 5 ms.
+_SWITCH_SECONDS = 0.0002
+
 
 class EpisodeWorker:
     def __init__(self, rules: Rules, board: str) -> None:
@@ -28,6 +32,7 @@ class EpisodeWorker:
         self._changed = asyncio.Event()
         self._failures = threads.Failures(wake=lambda _: self._changed.set())
         _allow_many_connections()
+        sys.setswitchinterval(_SWITCH_SECONDS)
 
     def describe(self) -> Description:
         return self._agent.description
