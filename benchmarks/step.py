@@ -23,10 +23,10 @@ SEEDS, GOAL, WINDOW = (0, 1, 2), 0.8, 3
 FILLER = "The shop on the corner opens at nine, and sells bread, apples, milk, tea, string and paper. "
 
 
-def run(program: str, *settings: str, watch_memory: bool = False) -> tuple[list[dict], int]:
+def run(program: str, *settings: str, config: Path = QUICKSTART, watch_memory: bool = False) -> tuple[list[dict], int]:
     """Its steps' metrics, and the peak of all its processes together, a shared page counted once."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        command = [sys.executable, *PROGRAMS[program], QUICKSTART, *COMMON, f"run.dir={folder}", *settings]
+        command = [sys.executable, *PROGRAMS[program], config, *COMMON, f"run.dir={folder}", *settings]
         with psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
             peak = 0
             while watch_memory and process.poll() is None:

@@ -9,6 +9,7 @@ import datasets
 import torch
 import transformers
 import trl
+from trl.chat_template_utils import qwen3_template
 
 from shardwise.base import plugins
 from shardwise.config.parsing import parse
@@ -16,6 +17,7 @@ from shardwise.rl.data.examples import read_examples
 from shardwise.rl.rewards.builtin import BUILT_IN
 
 MICRO_BATCH = 8  # samples
+TOOL_MESSAGE_TOKENS = 16  # room for a tool's result: TRL's limit on a completion counts all its turns
 
 
 class Recorder(transformers.TrainerCallback):
@@ -33,6 +35,14 @@ class Recorder(transformers.TrainerCallback):
             file.write(json.dumps(line) + "\n")
 
 
+def tokenizer_for(config):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path, padding_side="left")
+    if config.agent.tools:
+        tokenizer.chat_template = Path(config.data.template).read_text()
+        tokenizer.response_template = qwen3_template  # reads `<tool_call>` JSON
+    return tokenizer
+
+
 def main() -> None:
     config = parse(sys.argv[1:])
     recorder, on_gpu = Recorder(Path(config.run.dir, "metrics.jsonl")), torch.accelerator.is_available()
@@ -44,9 +54,12 @@ def main() -> None:
     score = BUILT_IN.get(config.reward) or plugins.load("reward", config.reward)
 
     def reward(completions, answer, **_):
-        recorder.rewards += (rewards := list(map(score, (c[0]["content"] for c in completions), answer)))
+        recorder.rewards += (rewards := list(map(score, (c[-1]["content"] for c in completions), answer)))
         return rewards
 
+    tools = [plugins.load_several("agent.tools", reference) for reference in config.agent.tools]
+    tool_turns = config.agent.max_turns - 1 if tools else 0
+    longest = config.rollout.max_new_tokens
     settings = trl.GRPOConfig(
         output_dir=config.run.dir,
         max_steps=config.run.steps,
@@ -57,7 +70,9 @@ def main() -> None:
         num_generations=config.rollout.n,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=config.rollout.prompts * config.rollout.n // MICRO_BATCH,
-        max_completion_length=config.rollout.max_new_tokens,
+        max_completion_length=longest + tool_turns * (TOOL_MESSAGE_TOKENS + longest),
+        generation_kwargs={"max_new_tokens": longest},
+        max_tool_calling_iterations=tool_turns or None,
         beta=0.0,
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
@@ -68,7 +83,16 @@ def main() -> None:
         report_to="none",
     )
     dataset = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(config.model.path, reward, settings, dataset, callbacks=[recorder]).train()
+    trainer = trl.GRPOTrainer(
+        config.model.path,
+        reward,
+        settings,
+        dataset,
+        processing_class=tokenizer_for(config),
+        callbacks=[recorder],
+        tools=tools or None,
+    )
+    trainer.train()
 
 
 if __name__ == "__main__":
