@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 from functools import cache
 
 import obstore  # noqa: F401  (so that each fork need not import it)
@@ -9,6 +10,7 @@ import torch
 
 import shardwise
 from shardwise import Publisher, Shard
+from shardwise.weights.sync import publisher as publishing
 
 COLUMNS = 1024
 
@@ -32,6 +34,8 @@ def fork_writer(url, environment, rows, start, versions, rank=0, world_size=1):
         return pid
     try:
         os.environ.update(environment)
+        # A process group would give its ranks such a token, but is slow to make.
+        publishing.launch_of_process_group = lambda _: str(start)
         part = torch.empty(rows // world_size, COLUMNS, dtype=torch.int16)
         state = {"weights": Shard(part, (rows, COLUMNS), (rank * len(part), 0))}
         options = {"delta": True, "full_every": 3, "budget": "8MiB"}
@@ -40,6 +44,8 @@ def fork_writer(url, environment, rows, start, versions, rank=0, world_size=1):
                 part.copy_(values(rows, start, version).chunk(world_size)[rank])
                 publisher.push(version)
         os._exit(0)
+    except BaseException:
+        traceback.print_exc()
     finally:
         os._exit(1)
 

@@ -114,7 +114,7 @@ def test_block_scaled_targets_equal_those_over_a_connection(url):
     def subscriber_at(address):
         weight = shardwise.Shard(torch.zeros(150, 260, dtype=torch.float8_e4m3fn), (300, 260), (100, 0))
         state = {"w": shardwise.BlockScaled(weight, torch.zeros(3, 5), (64, 64)), "norm": torch.zeros(9)}
-        return state, shardwise.Subscriber(state, address, budget="128KiB")
+        return state, shardwise.Subscriber(state, address, budget="256KiB")
 
     with shardwise.Publisher(source, url, delta=True) as stored, shardwise.Publisher(source, "127.0.0.1:0") as live:
         (ours, from_store), (theirs, from_live) = subscriber_at(url), subscriber_at(live.address)
@@ -247,6 +247,16 @@ def test_the_budget_holds_when_one_row_is_larger(url):
         source["wide"][:, 63::64] = 3
         publisher.push(1)
         assert engine.call(rise_of_a_pull, url, 16 << 20) <= 16 << 20
+
+
+def test_a_budget_is_refused_only_below_four_tiles(url):
+    ranks = Ranks(url, budget=64).push(0)
+    with pytest.raises(shardwise.InputError, match=r"need [\d.]+ KiB of the budget, and 8 KiB are free"):
+        Engine(url, budget="8KiB").pull()
+    engine = Engine(url, budget="64KiB")
+    engine.pull()
+    ranks.push(1, 2)
+    assert engine.pull().version == 2
 
 
 def sample_version(version):

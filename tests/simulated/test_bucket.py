@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardwise import InputError
 from tests.bucket.support import Engine, Ranks, fill, follow_on_device
 from tests.simulated import accelerator
 from tests.simulated.test_sync import take
@@ -21,6 +22,15 @@ def process():
 def test_deltas_through_a_store(process, slots, tmp_path):
     assert process.call(follow_on_device, f"file://{tmp_path}", slots) == [False, True, True, False]
     assert process.call(accelerator.contexts) == {1}
+
+
+def push_within(url, budget):
+    Ranks(url, 1, on=kept.on, slots="device", budget=budget).push(0)
+
+
+def test_a_budget_that_cannot_hold_an_upload_is_refused(process, tmp_path):
+    with pytest.raises(InputError, match="needs a budget of at least"):
+        process.call(push_within, f"file://{tmp_path}", "64KiB")
 
 
 class Crossings(TorchDispatchMode):

@@ -98,7 +98,7 @@ class Publisher:
             options = WriterOptions(
                 rank=self._rank,
                 world_size=self._world_size,
-                launch=launch_of_process_group() if rank is None and world_size is None else None,
+                launch=launch_of_process_group(self._world_size),
                 full_every=full_every if delta else 1,
                 slots=slots,
                 budget=self._budget,

@@ -64,7 +64,8 @@ def find(old: torch.Tensor, new: torch.Tensor, most: int | None = None) -> Chang
 
 def encode(changes: Changes) -> bytes:
     """No changes take no bytes. Where most elements have changed, this can be longer than the elements are."""
-    blocks, previous = [], -1
+    blocks: list[bytes] = []
+    previous = -1
     for start in range(0, len(changes.places), _BLOCK_CHANGES):
         places, steps = (each[start : start + _BLOCK_CHANGES] for each in changes)
         gaps = np.diff(places, prepend=previous) - 1

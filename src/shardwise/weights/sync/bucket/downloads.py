@@ -14,11 +14,12 @@ import xxhash
 from shardwise.base import threads
 from shardwise.errors import StoreError
 from shardwise.weights import device
+from shardwise.weights.store import CHUNK_BYTES
 from shardwise.weights.sync.bucket.folder import Folder
 from shardwise.weights.sync.bucket.records import DamagedObjectError
 from shardwise.weights.transport.host import Array
 
-MOST_LANES = 16
+_MOST_LANES = 16
 _LEAST_RANGE_BYTES, _MOST_RANGE_BYTES = 4 << 20, 32 << 20
 
 Result = TypeVar("Result")
@@ -47,13 +48,21 @@ class Downloads:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._threads = threads.Pool("download", MOST_LANES, errors_to=threads.RESULT)
+        self._threads = threads.Pool("download", _MOST_LANES, errors_to=threads.RESULT)
         self._stopping = threading.Event()
         self._counting = threading.Lock()
-        self.lanes = 1
+        self._lanes, self._range_bytes = 1, _MOST_RANGE_BYTES
         self.devices: set[torch.device] = set()
         self.kept: dict[Blob, Array] = {}
         self.bytes = 0  # of the blobs that have arrived
+
+    def share_out(self, budget: int, tile_bytes: int) -> int:
+        """Take as many lanes as half the budget holds, and at least one. Returns the bytes that they use."""
+        chunk_bytes = min(max(budget // 8, 1), CHUNK_BYTES)
+        self._range_bytes = _MOST_RANGE_BYTES if chunk_bytes == CHUNK_BYTES else chunk_bytes
+        lane_bytes = chunk_bytes + 3 * tile_bytes  # a tile, and a decoded delta or a cast
+        self._lanes = min(max(budget // 2 // lane_bytes, 1), _MOST_LANES)
+        return self._lanes * lane_bytes
 
     def map(self, work: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
         """`work(*call)` for each call, on the lanes. Nothing runs any more once this returns or raises."""
@@ -69,7 +78,7 @@ class Downloads:
                     results[number] = work(*call)
 
         self._stopping.clear()
-        lanes = [self._threads.submit(run_lane) for _ in range(min(self.lanes, len(calls)))]
+        lanes = [self._threads.submit(run_lane) for _ in range(min(self._lanes, len(calls)))]
         try:
             for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
                 lane.result()
@@ -109,7 +118,9 @@ class Downloads:
                         return
 
         ordered = sorted(blobs)
-        ranges = _ranges([blob for blob in ordered if blob not in self.kept], self.lanes)
+        missing = [blob for blob in ordered if blob not in self.kept]
+        for_each_lane = sum(blob.size for blob in missing) // self._lanes
+        ranges = _ranges(missing, min(max(for_each_lane, _LEAST_RANGE_BYTES), self._range_bytes))
         ranges += [[blob] for blob in ordered if blob in self.kept]
         self.map(use_range, [(each,) for each in ranges])
 
@@ -157,12 +168,11 @@ class Downloads:
         next(chunks, None)  # a reply that is read to its end leaves its connection for the next
 
 
-def _ranges(blobs: list[Blob], lanes: int) -> list[list[Blob]]:
-    most = min(max(sum(blob.size for blob in blobs) // lanes, _LEAST_RANGE_BYTES), _MOST_RANGE_BYTES)
+def _ranges(blobs: list[Blob], most_bytes: int) -> list[list[Blob]]:
     ranges: list[list[Blob]] = []
     end = None
     for blob in blobs:
-        if (blob.name, blob.start) != end or blob.start - ranges[-1][0].start >= most:
+        if (blob.name, blob.start) != end or blob.start + blob.size - ranges[-1][0].start > most_bytes:
             ranges.append([])
         ranges[-1].append(blob)
         end = blob.name, blob.start + blob.size

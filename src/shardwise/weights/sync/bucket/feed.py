@@ -4,24 +4,23 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardwise.errors import LayoutError, MissingObjectError
+from shardwise.base.sizes import format_bytes
+from shardwise.errors import InputError, LayoutError, MissingObjectError
 from shardwise.weights.adapters.describe import Description
 from shardwise.weights.layout import Holding
 from shardwise.weights.sync.bucket import records
-from shardwise.weights.sync.bucket.downloads import MOST_LANES, Downloads
+from shardwise.weights.sync.bucket.downloads import Downloads
 from shardwise.weights.sync.bucket.folder import Folder
 from shardwise.weights.sync.bucket.history import Histories, History
 from shardwise.weights.sync.bucket.memory import ProvedMemory
 from shardwise.weights.sync.bucket.overlaps import Overlaps, find_overlaps
 from shardwise.weights.sync.bucket.records import Push, Tiling
-from shardwise.weights.sync.bucket.tiles import MOST_TILE_BYTES
 from shardwise.weights.sync.bucket.update import Targets, Update
 from shardwise.weights.sync.feed import Arrival, Wanted
 from shardwise.weights.sync.messages import Stamp
 from shardwise.weights.sync.rounds import Round, devices_of
 
-_LANE_BYTES = 4 * MOST_TILE_BYTES  # a tile, the chunks on their way, and a decoded delta or a cast
-_LEAST_BUDGET = 2 * _LANE_BYTES
+_LEAST_TILES = 4  # in a budget: three and a half for one lane, and the rest for the proof's scratch
 _FIRST_BYTES = 2 << 20  # read before the first write, so that a store that fails at once leaves the weights whole
 
 
@@ -47,24 +46,26 @@ class BucketFeed:
         self._histories = Histories(self._folder, self._downloads)
         self._plan: _Plan | None = None
         self._started = 0.0  # when the pull under way had found its version
-        self.release_targets()
+        self._budget = 0
+        self._memory: ProvedMemory | None = None
+        self._rounds: list[Round] = []
+        self._targets: Targets | None = None
+        self._held: dict[int, Push] = {}  # by rank: what the memory was last brought to
+        self._fetched: _Fetched | None = None
 
     def aim_at(self, description: Description, rounds: list[Round], budget: int) -> None:
-        budget = max(budget, _LEAST_BUDGET)
-        self._downloads.lanes = min(budget // 2 // _LANE_BYTES, MOST_LANES)
         self._downloads.devices = devices_of(description, rounds)
+        self._downloads.share_out(budget, tile_bytes=0)  # for the indexes, until the tiles are known
         self._memory = ProvedMemory(description, budget // 8, self._downloads)
-        self._rounds, self._room = rounds, budget - self._downloads.lanes * _LANE_BYTES - self._memory.scratch_bytes
+        self._rounds, self._budget = rounds, budget
 
     def release_targets(self) -> None:
-        self._memory: ProvedMemory | None = None
-        self._targets: Targets | None = None
-        self._rounds = []
-        self._held: dict[int, Push] = {}
+        self._memory = self._targets = None
+        self._rounds, self._held = [], {}
         self._drop_fetched()
 
     def fetch(self, wanted: Wanted) -> Stamp:
-        return self._fetch(wanted, self._room).stamp
+        return self._fetch(wanted, self._budget).stamp
 
     def pull(self, wanted: Wanted, begin_writing: Callable[[Stamp], None]) -> Arrival:
         self._started = time.perf_counter()
@@ -88,7 +89,7 @@ class BucketFeed:
         self._downloads.close()
 
     def _drop_fetched(self) -> None:
-        self._fetched: _Fetched | None = None
+        self._fetched = None
         self._downloads.kept.clear()
         self._downloads.bytes = 0
 
@@ -113,7 +114,14 @@ class BucketFeed:
     def _prepare(self, stamp: Stamp, base: Stamp | None, most_bytes: int) -> _Fetched:
         self._drop_fetched()
         targets, histories = self._targets_for(stamp)
-        update = Update(targets, histories, self._held if base else {}, self._downloads, self._room)
+        if (least := _LEAST_TILES * targets.largest_tile) > self._budget:
+            raise InputError(
+                f"the tiles in {self._folder.url} need {format_bytes(least)} of the budget, "
+                f"and {format_bytes(self._budget)} are free for them; raise it"
+            )
+        lane_bytes = self._downloads.share_out(self._budget, targets.largest_tile)
+        room = self._budget - lane_bytes - targets.memory.scratch_bytes
+        update = Update(targets, histories, self._held if base else {}, self._downloads, room)
         update.fetch_ahead(most_bytes)
         return _Fetched(stamp, base, {rank: history.chain[-1] for rank, history in histories.items()}, update)
 

@@ -20,9 +20,9 @@ def new_token() -> str:
     return secrets.token_hex(6)
 
 
-def launch_of_process_group() -> str | None:
-    """A token that the ranks of the default group agree on. It keeps them out of the seats left by another launch."""
-    if not (dist.is_available() and dist.is_initialized()):
+def launch_of_process_group(world_size: int) -> str | None:
+    """A token that the ranks agree on, if they are the default group. It keeps them out of another launch's seats."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() == world_size):
         return None
     store = dist.distributed_c10d._get_default_store()
     return store.compare_set("shardwise/launch", "", new_token()).decode()

@@ -26,6 +26,7 @@ from shardwise.weights.transport.packing import Packed
 
 _HOST_BATCH_BYTES = 2 << 20  # stays in cache between its copy and its checksum
 _DEVICE_BATCH_BYTES = 64 << 20  # each batch costs a dozen launches
+_LEAST_BATCH_BYTES = 1 << 10  # a budget that gives less is refused by any but the tiniest tiles
 _ALONE_BYTES = 128 << 10
 _MOST_THREADS = 4
 
@@ -56,6 +57,7 @@ class ProvedMemory:
         self._lanes = min(torch.get_num_threads(), _MOST_THREADS) if on_host else 1
         buffers = self._lanes * max(len(places), 1)
         most = min(budget // buffers, _HOST_BATCH_BYTES if on_host else _DEVICE_BATCH_BYTES) // 8 * 8
+        most = max(most, _LEAST_BATCH_BYTES)
         self.scratch_bytes = buffers * most
 
         self.pieces: list[Piece] = []

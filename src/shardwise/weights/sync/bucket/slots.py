@@ -69,7 +69,7 @@ class TiledSlots:
         return map(_whole, self._tiles(slot))
 
     def changed(self, slot: int, base: int) -> Iterator[Content]:
-        """Each tile's changes, or its bytes where those would not save half."""
+        """Each tile's changes, or its bytes where those would not save half. It spoils the `base` slot."""
         slots = self._source.slots
         for stretch, old, new in zip(self._stretches, slots[base], slots[slot], strict=True):
             of_all = coding.find(old, new, len(new) // _SPARSE)
@@ -79,7 +79,7 @@ class TiledSlots:
                     changes = coding.find(old[start:stop], new[start:stop], length // _DENSE)
                 else:
                     changes = of_all.within(start, stop)
-                yield _coded(changes, length, new.itemsize) or _whole(new[start:stop])
+                yield _coded(changes, old[start:stop]) or _whole(new[start:stop])
 
     def _tiles(self, slot: int) -> Iterator[torch.Tensor]:
         for stretch, flat in zip(self._stretches, self._source.slots[slot], strict=True):
@@ -100,11 +100,17 @@ def _stretches(tiling: Tiling, most_bytes: int) -> list[_Stretch]:
     return stretches
 
 
-def _coded(changes: coding.Changes | None, length: int, itemsize: int) -> Content | None:
-    if changes is None or len(changes.places) > length // _DENSE:
+def _coded(changes: coding.Changes | None, old: torch.Tensor) -> Content | None:
+    if changes is None or len(changes.places) > len(old) // _DENSE:
         return None
-    data = coding.encode(changes)
-    return Content(data, len(changes.places)) if len(data) <= length * itemsize // 2 else None
+    data: bytes | memoryview = coding.encode(changes)
+    if len(data) > old.nbytes // 2:
+        return None
+    if old.is_cpu:  # the code waits for its upload where the old tile was, and so takes none of the budget
+        room = old.view(torch.uint8).numpy().data[: len(data)]
+        room[:] = data
+        data = room
+    return Content(data, len(changes.places))
 
 
 def _whole(tile: torch.Tensor) -> Content:

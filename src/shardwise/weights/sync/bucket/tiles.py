@@ -8,8 +8,8 @@ from itertools import pairwise, product
 from shardwise.weights.layout import Box, Piece
 from shardwise.weights.sync.bucket.records import Cell, Tiling
 
-MOST_TILE_BYTES = 1 << 20
-_LEAST_TILE_BYTES = 32 << 10
+_MOST_TILE_BYTES = 1 << 20
+_LEAST_TILE_BYTES = 16 << 10
 _FEWEST_TILES = 256  # so that a reader of part of a small model does not fetch all of it
 _NUMBER = re.compile(r"\d+")
 
@@ -20,7 +20,7 @@ def cut_into_tiles(pieces: list[Piece], world_size: int) -> Tiling:
     The same cell of every layer's tensor comes in one run, so that a reader of any one slice needs few ranges.
     """
     model_bytes = world_size * sum(piece.nbytes for piece in pieces)
-    most = min(max(model_bytes // _FEWEST_TILES, _LEAST_TILE_BYTES), MOST_TILE_BYTES)
+    most = min(max(model_bytes // _FEWEST_TILES, _LEAST_TILE_BYTES), _MOST_TILE_BYTES)
 
     def order(cell: Cell) -> tuple[str, str, Box, list[int]]:
         piece = pieces[cell.piece]

@@ -30,6 +30,8 @@ class Targets:
     def __init__(self, memory: ProvedMemory, rounds: list[Round], overlaps: list[Overlaps]) -> None:
         self.memory, self.in_place = memory, overlaps[0]
         self.rounds = list(zip(rounds, overlaps[1:], strict=True))
+        sizes = (tile.numel * DTYPES[tile.dtype].itemsize for stage in overlaps for tile in stage)
+        self.largest_tile = max(sizes, default=0)  # in bytes
         self.tiles_of: dict[int, set[StoredTile]] = defaultdict(set)  # by batch
         self.editable = set(self.in_place)
         stored_in: dict[int, str] = {}

@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from shardwise.errors import StoreError, SyncError
+from shardwise.base.sizes import format_bytes
+from shardwise.errors import InputError, StoreError, SyncError
 from shardwise.weights.adapters.describe import Description
 from shardwise.weights.layout import Piece
 from shardwise.weights.store import LEAST_PART_BYTES, MOST_PARTS
@@ -60,6 +61,7 @@ class BucketWriter:
             self._slots.aim_at(description)
             return
         self._slots, self._chain = None, []  # first, so that two sets of slots never exist together
+        self._parts = _upload_parts(sum(piece.nbytes for piece in pieces), self._options)
         tiling = cut_into_tiles(pieces, self._options.world_size)
         self._slots = TiledSlots(tiling, description, self._options.slots, self._options.budget)
 
@@ -102,15 +104,9 @@ class BucketWriter:
         else:
             contents, tiling = slots.changed(slot, base=1 - slot), b""
         rows: list[tuple[int, int, int]] = []
-        store.write_parts(tiles_name(stamp.life, rank, chain[-1]), _noting(contents, rows), *self._parts(slots))
+        store.write_parts(tiles_name(stamp.life, rank, chain[-1]), _noting(contents, rows), *self._parts)
         index = IndexRecord(chain, np.array(rows, records.TABLE).tobytes(), tiling)
         store.write(index_name(stamp, rank, chain[0].version), records.pack(index))
-
-    def _parts(self, slots: TiledSlots) -> tuple[int, int]:
-        """The size of an upload's parts, and how many travel at once."""
-        budget, total = self._options.budget, sum(piece.nbytes for piece in slots.tiling.pieces)
-        part_bytes = max(min(budget // 8, _PART_BYTES), LEAST_PART_BYTES, total // MOST_PARTS + 1)
-        return part_bytes, min(max(budget // 2 // part_bytes - 1, 1), _MOST_PARTS_AT_ONCE)
 
     def _complete(self, stamp: Stamp) -> bool:
         """Every rank lists after it has written, so at least one of them sees all."""
@@ -119,6 +115,16 @@ class BucketWriter:
             return False
         self._folder.store.write(version_name(stamp), records.pack(VersionRecord(list(roots.values()))))
         return True
+
+
+def _upload_parts(total: int, options: WriterOptions) -> tuple[int, int]:
+    """The size of an upload's parts, and how many travel at once. From host slots they are not copies."""
+    part_bytes = max(min(options.budget // 8, _PART_BYTES), LEAST_PART_BYTES, total // MOST_PARTS + 1)
+    if options.slots == "host":
+        return part_bytes, _MOST_PARTS_AT_ONCE
+    if (least := min(total, 3 * part_bytes)) > options.budget:
+        raise InputError(f'an upload from slots="device" needs a budget of at least {format_bytes(least)}')
+    return part_bytes, min(max(options.budget // 2 // part_bytes - 1, 1), _MOST_PARTS_AT_ONCE)
 
 
 def _noting(contents: Iterable[Content], rows: list[tuple[int, int, int]]) -> Iterator[bytes | memoryview]:
