@@ -25,7 +25,7 @@ from shardwise.weights.device.choice import (
     refuse_unusable_gpu,
     select,
 )
-from shardwise.weights.device.pinning import PinnableMapping, pinned_bytes
+from shardwise.weights.device.pinning import PinnableMapping
 from shardwise.weights.device.sharing import SharedAllocation, identity, open_shared, reachable_from, shareable, shared
 from shardwise.weights.device.streams import Mark, accelerators, beside_compute, finish_copies, synchronize, upload
 
@@ -53,7 +53,6 @@ __all__ = [
     "module_of",
     "name_of",
     "open_shared",
-    "pinned_bytes",
     "put_first",
     "reachable_from",
     "refuse_unusable_gpu",

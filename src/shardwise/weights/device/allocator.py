@@ -13,11 +13,9 @@ from shardwise.weights.device.driver import DRIVERS
 from shardwise.weights.device.pinning import pinned_bytes
 
 
-def byte_buffer(nbytes: int, on: torch.device = HOST, *, pinned: bool = False) -> torch.Tensor:
-    """Bytes that are not filled. `pinned` applies to the host's, and needs an accelerator."""
+def byte_buffer(nbytes: int, on: torch.device = HOST) -> torch.Tensor:
+    """Bytes that are not filled."""
     with torch.inference_mode(False):
-        if pinned and on == HOST:
-            return pinned_bytes(nbytes, current())
         return torch.empty(nbytes, dtype=torch.uint8, device=on)
 
 
