@@ -160,11 +160,12 @@ def test_separate_matrices_of_a_few_kilobytes_cross_a_socket_with_no_packing():
 
 def test_runs_of_bytes_arrive_whole_when_system_calls_move_only_some():
     near, far = socket.socketpair()
+    far.settimeout(5)
     with near, far:
         short = mock.Mock(wraps=near)
         short.sendmsg = lambda parts, *_: near.send(b"".join(parts)[:4])
         short.recvmsg_into = lambda parts, *_: near.recvmsg_into([parts[0], parts[1][:1]])
         wire.Channel(short, "it").write_parts([memoryview(part) for part in (b"abc", b"def", b"gh")])
-        far.sendall(far.recv(8, socket.MSG_WAITALL))
+        far.sendall(far.recv(8).ljust(8))  # all that was written is there by now
         wire.Channel(short, "it").read_parts(parts := [memoryview(bytearray(size)) for size in (2, 3, 3)])
     assert list(map(bytes, parts)) == [b"ab", b"cde", b"fgh"]
