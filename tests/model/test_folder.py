@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from shardwise import InputError, load, restore, save
-from shardwise.rl.model.build import has_own_head, on_meta
+from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.files import read_facts
 from shardwise.rl.model.vision import Vision
 from shardwise.run.driver import dry_run
@@ -42,10 +42,11 @@ def test_a_head_that_differs_in_one_element_is_not_tied(folder):
     head = models.tensors_in(folder)["model.embed_tokens.weight"]
     models.edit_weights(folder / "model.safetensors", {"lm_head.weight": head})
     tied = on_meta(folder, torch.float32)
-    assert (tied.lm_head.weight is tied.model.embed_tokens.weight, has_own_head(folder)) == (True, False)
+    assert tied.lm_head.weight is tied.model.embed_tokens.weight
     head[-1, -1] += 1
     models.edit_weights(folder / "model.safetensors", {"lm_head.weight": head})
-    assert has_own_head(folder)
+    untied = on_meta(folder, torch.float32)
+    assert untied.lm_head.weight is not untied.model.embed_tokens.weight
     load(model := models.on_meta(folder), folder, budget="4KiB")
     torch.testing.assert_close(model.state_dict(), pretrained(folder).state_dict(), rtol=0, atol=0)
 

@@ -31,11 +31,6 @@ def fp32_parameters(folder: str | Path, dtype: torch.dtype) -> set[str]:
     return {name for name, parameter in parameters if parameter.dtype == torch.float32}
 
 
-def has_own_head(folder: str | Path) -> bool:
-    """Whether the config ties the head to the embedding, while the files hold another matrix for it."""
-    return bool(_untie(_from_config(read_config(Path(folder)), torch.float32), Path(folder)))
-
-
 def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
 
