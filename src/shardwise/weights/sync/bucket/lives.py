@@ -28,7 +28,7 @@ def launch_of_process_group(world_size: int) -> str | None:
     return store.compare_set("shardwise/launch", "", new_token()).decode()
 
 
-class Seat:
+class RankSeat:
     """One rank's place in a life."""
 
     def __init__(self, folder: Folder, rank: int, world_size: int, launch: str | None) -> None:

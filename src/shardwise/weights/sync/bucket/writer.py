@@ -16,7 +16,7 @@ from shardwise.weights.store import LEAST_PART_BYTES, MOST_PARTS
 from shardwise.weights.sync import staging
 from shardwise.weights.sync.bucket import records
 from shardwise.weights.sync.bucket.folder import Folder, Survey, index_name, tiles_name, version_name
-from shardwise.weights.sync.bucket.lives import Seat, new_token
+from shardwise.weights.sync.bucket.lives import RankSeat, new_token
 from shardwise.weights.sync.bucket.records import IndexRecord, Push, VersionRecord
 from shardwise.weights.sync.bucket.slots import Content, TiledSlots
 from shardwise.weights.sync.bucket.tiles import cut_into_tiles
@@ -46,7 +46,7 @@ class BucketWriter:
         self._folder, self._options = Folder(url), options
         self._folder.set_patience(options.timeout)
         with self._folder.as_sync_errors():
-            self._seat = Seat(self._folder, options.rank, options.world_size, options.launch)
+            self._seat = RankSeat(self._folder, options.rank, options.world_size, options.launch)
         self._slots: TiledSlots | None = None
         self._chain: list[Push] = []  # what the next push may build on
         self._has_written = False
