@@ -22,7 +22,7 @@ from shardwise.cli.main import main
 from shardwise.rl.generator import text
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from shardwise.rl.generator.engine import Output
-from shardwise.rl.trainer.backend import Outcome
+from shardwise.rl.trainer.backend import BatchOutcome
 from shardwise.rl.trainer.fsdp.backend import TrainedBackend
 from shardwise.run import loop
 from tests.support import models
@@ -46,7 +46,9 @@ def stand_in_for_the_models(tokenizer):
     BuiltinEngine.add = lambda engine, id, *_: waiting.append(id)
     BuiltinEngine.step = step
     text.completion = lambda *_: decoded[: next(lengths)]
-    TrainedBackend.forward_backward = lambda backend, batches, loss: [Outcome(None, torch.zeros(5)) for _ in batches]
+    TrainedBackend.forward_backward = lambda backend, batches, loss: [
+        BatchOutcome(None, torch.zeros(5)) for _ in batches
+    ]
     TrainedBackend.optim_step = lambda backend, lr: 0.0
 
 

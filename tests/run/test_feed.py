@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwise.config import parsing
-from shardwise.run.feed import Feed, Progress
+from shardwise.run.feed import Progress, StepFeed
 from shardwise.run.groups import Group
 
 PROMPTS, STEPS = 3, 6
@@ -39,7 +39,7 @@ class World:
         values = {"model.path": "m", "data.train": ["d"], "rollout.prompts": PROMPTS, "rollout.ahead": ahead}
         config = parsing.build(values | ({"agent.rollout": "a.py:f"} if agent else {}))
         inputs = SimpleNamespace(steps=STEPS, sampling=None, example_at=lambda position: position)
-        return Feed(config, inputs, self, self, progress)
+        return StepFeed(config, inputs, self, self, progress)
 
     def take(self, feed, step):
         self.step = step

@@ -17,9 +17,9 @@ from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.model.files import read_facts
 from shardwise.rl.records.requests import Sampling
 from shardwise.rl.records.trajectory import Span, Trajectory
-from shardwise.rl.trainer.backend import Outcome, on_the_host
+from shardwise.rl.trainer.backend import BatchOutcome, on_the_host
 from shardwise.rl.trainer.batching import Plan
-from shardwise.rl.trainer.entries import Reader
+from shardwise.rl.trainer.entries import DatumChecker
 from shardwise.rl.trainer.fsdp.backend import TrainedBackend
 from shardwise.rl.trainer.messages import ModelLimits, StepResult
 from shardwise.rl.trainer.passes import Pass
@@ -32,7 +32,7 @@ ANY_MODEL = ModelLimits(ids=2**31 - 1, context=None, obstacle=None, placeholders
 
 
 def entries_of(data):
-    return Reader(ANY_MODEL, dict).entries(data, Distribution(1.0, ANY_MODEL.ids, ()))
+    return DatumChecker(ANY_MODEL, dict).entries(data, Distribution(1.0, ANY_MODEL.ids, ()))
 
 
 def micro_batch_of(data):
@@ -47,7 +47,7 @@ class OwnRank:
         self.setup, self.backend = setup, TrainedBackend(setup)
         self.sharded, self.optimizer = self.backend.sharded, self.backend.optimizer
         self.sharded.load()
-        self._reader = Reader(self.sharded.start(packing=setup.model.packing), self._count_image_tokens)
+        self._reader = DatumChecker(self.sharded.start(packing=setup.model.packing), self._count_image_tokens)
         self.reference = self.backend.load_reference() if setup.algorithm.kl_coef else None
 
     def limit_micro_batches(self, tokens):
@@ -55,7 +55,7 @@ class OwnRank:
 
     def forward(self, data, model="policy"):
         backend = self.backend if model == "policy" else self.reference
-        return self._run(data, None, True, lambda batches: list(map(Outcome, backend.forward(batches)))).logprobs
+        return self._run(data, None, True, lambda batches: list(map(BatchOutcome, backend.forward(batches)))).logprobs
 
     def forward_backward(self, data, loss="ppo", model="policy", *, logprobs=False):
         objective = Objective(loss, self.setup.algorithm)
@@ -114,7 +114,7 @@ def without_computing():
     """Ranks that are forked within it answer at once, which leaves the driver's share of the work."""
 
     def forward_backward(self, micro_batches, loss):
-        return [Outcome(each, torch.zeros(5), len(each), len(each)) for each in forward(self, micro_batches)]
+        return [BatchOutcome(each, torch.zeros(5), len(each), len(each)) for each in forward(self, micro_batches)]
 
     def forward(self, micro_batches):
         return [torch.zeros(sum(len(each.trained()) for each in batch.entries)) for batch in micro_batches]

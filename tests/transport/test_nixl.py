@@ -61,7 +61,7 @@ def test_a_column_slice_costs_descriptors_only_if_its_rows_are_long(host, column
 
 def pull_while_nixl_fails(method, call):
     """The error of a pull in which that call of a method of NIXL's agent fails. The next pull must work."""
-    nixl.Agent("127.0.0.1").close()  # imports NIXL, with its switches set
+    nixl.NixlAgent("127.0.0.1").close()  # imports NIXL, with its switches set
     agent, calls = sys.modules["nixl"].nixl_agent, []
     original = getattr(agent, method)
 

@@ -8,7 +8,6 @@ Whoever starts a thread, a pool or an asyncio task says where its errors go:
 
 import asyncio
 import concurrent.futures
-import contextlib
 import enum
 import threading
 import traceback

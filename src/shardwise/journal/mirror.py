@@ -28,14 +28,14 @@ _FOLDERS = (MODEL, BASE_MODEL, "tensorboard")
 _MOST_TRIES = 5
 
 
-class Link(msgspec.Struct, frozen=True):
+class MirrorTie(msgspec.Struct, frozen=True):
     """What ties a run folder to its copy."""
 
     url: str
     run: str | None  # a random name. None for a copy that was made by hand
 
 
-class _Owner(msgspec.Struct, frozen=True):
+class _Claim(msgspec.Struct, frozen=True):
     run: str
     inputs: dict[str, str]  # the fingerprints of its model and data
     start: str
@@ -47,11 +47,11 @@ class _FileState(NamedTuple):
     changed_at: int
 
 
-def read_link(run_dir: Path) -> Link | None:
+def read_link(run_dir: Path) -> MirrorTie | None:
     path = run_dir / _LINK
     with naming_failures("read", path), suppress(FileNotFoundError, NotADirectoryError):
         try:
-            return msgspec.json.decode(path.read_bytes(), type=Link)
+            return msgspec.json.decode(path.read_bytes(), type=MirrorTie)
         except msgspec.DecodeError as error:
             raise InputError(f"{path} is damaged: {error}") from None
     return None
@@ -66,7 +66,7 @@ class Mirror:
         if url.startswith("file://") and Path(url.removeprefix("file://")).resolve() == run_dir.resolve():
             raise InputError("checkpoint.url names run.dir itself; leave it out, or name another folder")
         self.root, self._run_dir = root, run_dir
-        self._ours: _Owner | None = None
+        self._ours: _Claim | None = None
         self._sent: dict[str, _FileState] = {}  # of each file, when it was last copied
 
     def refuse_foreign(self) -> None:
@@ -121,7 +121,7 @@ class Mirror:
                     f"started on {owner.host}; give another URL, or delete what is there"
                 )
             run = owner.run if owner else secrets.token_hex(8)
-            ours = _Owner(run, inputs, secrets.token_hex(8), socket.gethostname())
+            ours = _Claim(run, inputs, secrets.token_hex(8), socket.gethostname())
             if self.root.store.swap((self.root / OWNER).key, msgspec.json.encode(ours), revision):
                 self._ours = ours
                 self._write_link(folder, ours.run)
@@ -173,10 +173,10 @@ class Mirror:
             with suppress(MissingObjectError):
                 folder.write_parts(name, [(self.root / name).read_bytes()])
 
-    def _read_owner(self) -> tuple[_Owner | None, Revision | None]:
+    def _read_owner(self) -> tuple[_Claim | None, Revision | None]:
         try:
             content, revision = self.root.store.read_with_revision((self.root / OWNER).key)
-            return msgspec.json.decode(content, type=_Owner), revision
+            return msgspec.json.decode(content, type=_Claim), revision
         except MissingObjectError:
             return None, None
         except msgspec.DecodeError as error:
@@ -184,7 +184,7 @@ class Mirror:
             raise InputError(f"{self.root / OWNER} is damaged: {error}; {remedy}") from None
 
     def _write_link(self, folder: RunFolder, run: str | None) -> None:
-        folder.write_parts(_LINK, [msgspec.json.encode(Link(str(self.root), run))])
+        folder.write_parts(_LINK, [msgspec.json.encode(MirrorTie(str(self.root), run))])
 
 
 def _state_of(path: Path) -> _FileState:

@@ -8,7 +8,7 @@ from typing import Protocol
 from shardwise.journal.journal import Journal
 from shardwise.rl.algorithms.advantages import Estimator
 from shardwise.run import figures, sft
-from shardwise.run.feed import Feed, Progress, StepBatch
+from shardwise.run.feed import Progress, StepBatch, StepFeed
 from shardwise.run.groups import advantages_of
 from shardwise.run.inputs import Inputs
 from shardwise.run.session import BaseSession
@@ -46,7 +46,7 @@ class Reinforcement:
     ) -> None:
         self._session, self._config, self._estimator = session, inputs.config, estimator
         self._journal, self._phase, self._team = journal, phase, session.team
-        self._feed = Feed(inputs.config, inputs, self._team.sampler, self._team.workers, progress)
+        self._feed = StepFeed(inputs.config, inputs, self._team.sampler, self._team.workers, progress)
 
     @property
     def progress(self) -> Progress:

@@ -40,7 +40,7 @@ class _Coming(NamedTuple):
     group: Future[Group | None]
 
 
-class Feed:
+class StepFeed:
     """Rows are ordered up to `rollout.ahead` steps early, and the oldest order is used first. That bounds staleness."""
 
     def __init__(self, config: Config, inputs: Inputs, sampler: Sampler, workers: Workers, progress: Progress) -> None:

@@ -78,7 +78,7 @@ class Counts:
             self.bytes_written += written
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     """What lies directly in a folder, by names relative to it."""
 
     objects: dict[str, int]  # their sizes
@@ -255,11 +255,11 @@ class Store:
             found = self._insist(lambda: self._client.list(self._key(folder) or None).collect())
         return dict(sorted((self._within(folder, each["path"]), each["size"]) for each in found))
 
-    def children(self, folder: str = "") -> Listing:
+    def children(self, folder: str = "") -> FolderListing:
         with self._request("list", folder):
             found = self._insist(lambda: self._client.list_with_delimiter(self._key(folder) or None))
         objects = {self._within(folder, each["path"]): each["size"] for each in found["objects"]}
-        return Listing(objects, sorted(self._within(folder, each) for each in found["common_prefixes"]))
+        return FolderListing(objects, sorted(self._within(folder, each) for each in found["common_prefixes"]))
 
     def delete(self, names: Sequence[str]) -> None:
         """Delete objects, in no certain order. One that is gone already is no error."""

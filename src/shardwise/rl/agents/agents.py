@@ -8,7 +8,7 @@ from shardwise.base import plugins
 from shardwise.rl.agents.blocking import OwnThread, Threads
 from shardwise.rl.agents.environments import Environments
 from shardwise.rl.agents.episode import Episode
-from shardwise.rl.agents.orders import Description
+from shardwise.rl.agents.orders import AgentFacts
 from shardwise.rl.agents.policy import Policy
 from shardwise.rl.agents.settings import VERL, AgentSettings
 from shardwise.rl.agents.tools import Toolbox, schemas_of
@@ -19,7 +19,7 @@ from shardwise.rl.records.results import Score
 
 class Agent(NamedTuple):
     play: Callable[[Episode, Policy, Threads], Awaitable[Score | None]]  # None if the config's reward must score it
-    description: Description = Description()
+    description: AgentFacts = AgentFacts()
 
 
 def load(settings: AgentSettings) -> Agent:
@@ -27,14 +27,14 @@ def load(settings: AgentSettings) -> Agent:
     ((key, references),) = settings.named.items()
     if settings.tools == [VERL]:
         loop = ToolLoop(settings.kwargs)
-        return Agent(lambda episode, *_: loop.play(episode), Description(loop.schemas))
+        return Agent(lambda episode, *_: loop.play(episode), AgentFacts(loop.schemas))
     if settings.tools:
         found = plugins.load_each(key, references, "function", plugins.are_functions)
         return _with_tools([tool for each in found for tool in ([each] if callable(each) else each)])
     if settings.environment:
         (factories,) = plugins.load_each(key, references, "class", plugins.are_factories)
         environments = Environments(factories, settings.kwargs)
-        description = Description(gives_rewards=environments.give_rewards)
+        description = AgentFacts(gives_rewards=environments.give_rewards)
         return Agent(lambda episode, _, all_threads: environments.play(episode, all_threads), description)
     (function,) = plugins.load_each(key, references, "function", callable)
     return of_function(function, key, settings.kwargs)
@@ -59,4 +59,4 @@ def _with_tools(functions: list[Callable[..., Any]]) -> Agent:
         with contextlib.closing(OwnThread(all_threads)) as thread:
             await Toolbox(episode, functions, schemas, thread).converse(list(episode.example.messages))
 
-    return Agent(play, Description(schemas))
+    return Agent(play, AgentFacts(schemas))

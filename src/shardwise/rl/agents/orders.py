@@ -23,7 +23,7 @@ class Rules(msgspec.Struct, frozen=True):
     image_options: dict[str, Any] = {}
 
 
-class Description(msgspec.Struct, frozen=True):
+class AgentFacts(msgspec.Struct, frozen=True):
     """What is known of an agent before any episode."""
 
     schemas: list[dict[str, Any]] = []  # of the tools that every row's prompt offers

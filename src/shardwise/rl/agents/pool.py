@@ -15,8 +15,8 @@ from shardwise.base.plugins import passed_from_python
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.rl.agents import agents
 from shardwise.rl.agents.episode import Model
-from shardwise.rl.agents.orders import Description
-from shardwise.rl.agents.station import Ask, Assignment, Loss, Station
+from shardwise.rl.agents.orders import AgentFacts
+from shardwise.rl.agents.station import Ask, Assignment, Breakdown, Station
 from shardwise.rl.agents.tools import offered
 from shardwise.rl.agents.venues import InThisProcess, InWorker, Venue
 from shardwise.rl.data.examples import Example
@@ -84,7 +84,7 @@ class EpisodePool:
         self._trial: Station | None = None
         self._local: Station | None = None
         self._failed_starts = 0
-        self.description = Description()
+        self.description = AgentFacts()
         try:
             venues = [self._start_regular(number) for number in range(self._settings.workers if references else 0)]
             for venue in venues:
@@ -225,7 +225,7 @@ class EpisodePool:
                 raise RunError(f"{station.venue.name} {ending} while it started, {self._failed_starts} times in a row")
             self._close(station)
 
-    def _replace(self, station: Station, loss: Loss) -> None:
+    def _replace(self, station: Station, loss: Breakdown) -> None:
         is_local, was_alone = station is self._local, station is self._trial and len(station.tries) == 1
         self._close(station)
         self._waiting += loss.others

@@ -50,7 +50,7 @@ class _Try:
     replies: dict[int, "Future[Response]"] = field(default_factory=dict)  # by turn
 
 
-class Loss(NamedTuple):
+class Breakdown(NamedTuple):
     """Why a venue must be replaced, and what becomes of its episodes."""
 
     cause: str
@@ -122,7 +122,7 @@ class Station:
             self.venue.send(self._orders, self._agents)
             self._orders, self._agents = [], {}
 
-    def watch(self, now: float) -> Loss | None:
+    def watch(self, now: float) -> Breakdown | None:
         """Apply the deadlines, and abandon the episodes that nothing waits for."""
         if ending := self.venue.ending():
             running = self.venue.board.running()
@@ -195,7 +195,7 @@ class Station:
                 del self.tries[number]
                 self.retired = True
 
-    def _held_up(self, now: float) -> Loss | None:
+    def _held_up(self, now: float) -> Breakdown | None:
         """Time passes only for the episodes that may be the cause. The venue is lost once one of those has run out."""
         holders = self.venue.holders() & self.tries.keys() or set(self.tries)
         for number in self.tries.keys() - holders:
@@ -206,7 +206,7 @@ class Station:
             return self._loss(f"{self._overdue}, and held up {self.venue.name}", holders, is_evidence=True)
         return None
 
-    def _loss(self, cause: str, marked: set[int], *, is_evidence: bool) -> Loss:
+    def _loss(self, cause: str, marked: set[int], *, is_evidence: bool) -> Breakdown:
         marked = marked & self.tries.keys()
         suspects, others = [], []
         for number, current in self.tries.items():
@@ -214,7 +214,7 @@ class Station:
                 suspects.append(current.assignment)
             elif current.assignment:
                 others.append(current.assignment)
-        return Loss(cause, suspects, others, certain=is_evidence and len(marked) == len(suspects) == 1)
+        return Breakdown(cause, suspects, others, certain=is_evidence and len(marked) == len(suspects) == 1)
 
 
 def _withdraw(current: _Try) -> None:

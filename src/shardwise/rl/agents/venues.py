@@ -10,7 +10,7 @@ from shardwise.base import threads
 from shardwise.rl.agents.agents import Agent
 from shardwise.rl.agents.board import Board
 from shardwise.rl.agents.episode import Model
-from shardwise.rl.agents.orders import Description, News, Order, Rules
+from shardwise.rl.agents.orders import AgentFacts, News, Order, Rules
 from shardwise.rl.agents.runner import Runner
 from shardwise.rl.agents.worker import EpisodeWorker
 from shardwise.rl.workers.messages import BEAT_SECONDS
@@ -50,7 +50,7 @@ class InWorker:
         self._news = self._remote.stream(EpisodeWorker.news)
         self._calls: deque[Pending[None]] = deque([self._remote.started])
 
-    def describe(self) -> Description:
+    def describe(self) -> AgentFacts:
         """Waits for the worker to start."""
         self._workers.collect([self._remote.started])
         return self._workers.collect([self._remote.call(EpisodeWorker.describe)])[0]

@@ -12,7 +12,7 @@ from shardwise.base import threads
 from shardwise.rl.agents import agents
 from shardwise.rl.agents.board import Board
 from shardwise.rl.agents.episode import Model
-from shardwise.rl.agents.orders import Description, News, Order, Rules
+from shardwise.rl.agents.orders import AgentFacts, News, Order, Rules
 from shardwise.rl.agents.runner import Runner
 from shardwise.rl.model import files
 from shardwise.rl.model.prompting import make_renderer
@@ -34,7 +34,7 @@ class EpisodeWorker:
         _allow_many_connections()
         sys.setswitchinterval(_SWITCH_SECONDS)
 
-    def describe(self) -> Description:
+    def describe(self) -> AgentFacts:
         return self._agent.description
 
     def obey(self, orders: list[Order]) -> None:

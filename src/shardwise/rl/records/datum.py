@@ -10,7 +10,7 @@ from shardwise.errors import InputError
 from shardwise.rl.records.arrays import Ids, Reals
 
 
-class Pieces(list[NDArray[Any]]):
+class ColumnParts(list[NDArray[Any]]):
     """A column as the arrays that it is joined from. Those are a trajectory's own, so it costs no further memory."""
 
 
@@ -40,7 +40,7 @@ class Datum:
     tokens: Ids
     weights: Reals
     images: tuple[bytes, ...]
-    _columns: dict[str, NDArray[Any] | Pieces]
+    _columns: dict[str, NDArray[Any] | ColumnParts]
 
     def __init__(
         self, tokens: ArrayLike, weights: ArrayLike, *, images: Sequence[bytes] = (), **columns: ArrayLike
@@ -51,7 +51,7 @@ class Datum:
 
     def __len__(self) -> int:
         tokens = self._columns["tokens"]
-        return sum(map(len, tokens)) if isinstance(tokens, Pieces) else len(tokens)
+        return sum(map(len, tokens)) if isinstance(tokens, ColumnParts) else len(tokens)
 
     @property
     def columns(self) -> dict[str, NDArray[Any]]:
@@ -66,16 +66,16 @@ class Datum:
     def read(self, name: str) -> NDArray[Any]:
         """A column that the caller will not change, so the datum need not keep the joined array."""
         column = self._columns[name]
-        return np.concatenate(column) if isinstance(column, Pieces) else column
+        return np.concatenate(column) if isinstance(column, ColumnParts) else column
 
     def pieces(self, name: str) -> list[NDArray[Any]]:
         """A column as the arrays that `read` would join."""
         column = self._columns[name]
-        return column if isinstance(column, Pieces) else [column]
+        return column if isinstance(column, ColumnParts) else [column]
 
     def only(self, names: Sequence[str]) -> "Datum":
         """With no images, and no further columns but these. It shares its arrays with this one."""
-        kept = {name: Pieces(self.pieces(name)) for name in ("tokens", "weights", *names) if name in self}
+        kept = {name: ColumnParts(self.pieces(name)) for name in ("tokens", "weights", *names) if name in self}
         return Datum(images=(), **kept)
 
     def __contains__(self, name: str) -> bool:
@@ -86,7 +86,7 @@ class Datum:
         return column
 
     def __setitem__(self, name: str, values: ArrayLike) -> None:
-        if isinstance(values, Pieces):
+        if isinstance(values, ColumnParts):
             self._columns[name] = values
         elif name == "tokens":
             self._columns[name] = _checked_tokens(values)

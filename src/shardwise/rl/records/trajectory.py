@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardwise.errors import InputError
 from shardwise.rl.records.arrays import Ids, Reals, as_ids, as_reals
-from shardwise.rl.records.datum import Datum, Pieces, repeated
+from shardwise.rl.records.datum import ColumnParts, Datum, repeated
 from shardwise.rl.records.requests import Response
 
 
@@ -113,7 +113,7 @@ class Trajectory(msgspec.Struct, eq=False):
         return found
 
     def _datum(self, path: list[int], trained: dict[int, Reals], weight: float) -> Datum:
-        tokens, weights, advantages, logprobs = Pieces(), Pieces(), Pieces(), Pieces()
+        tokens, weights, advantages, logprobs = ColumnParts(), ColumnParts(), ColumnParts(), ColumnParts()
         for index in path:
             span = self.spans[index]
             zeros = repeated(0.0, len(span.tokens))

@@ -14,7 +14,7 @@ from shardwise.weights.adapters.shard import State
 POLICY, REFERENCE = "policy", "reference"
 
 
-class Outcome(NamedTuple):
+class BatchOutcome(NamedTuple):
     """What came of a micro-batch. It is still on the device, so that the host need not wait for it."""
 
     logprobs: Tensor | None
@@ -30,7 +30,7 @@ class Backend(Protocol):
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
         """For each micro-batch, the log-probabilities of its trained tokens. The gradient stays as it is."""
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[Outcome]:
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
         """Add the gradient of the loss to what is there."""
 
     def optim_step(self, lr: float) -> float:
@@ -40,7 +40,7 @@ class Backend(Protocol):
         """The weights under their logical names, for syncs and checkpoints."""
 
 
-def on_the_host(outcomes: Sequence[Outcome]) -> list[BatchResult]:
+def on_the_host(outcomes: Sequence[BatchOutcome]) -> list[BatchResult]:
     """The results of a pass, fetched all together. If a loss failed, its error is raised."""
     for outcome in outcomes:
         if outcome.failure:

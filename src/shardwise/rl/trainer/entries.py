@@ -23,7 +23,7 @@ CountImageTokens = Callable[[Mapping[str, Picture]], Mapping[str, int]]
 """For images by their keys, how many tokens stand for each."""
 
 
-class Reader:
+class DatumChecker:
     """Makes entries of datums, for one model."""
 
     def __init__(self, limits: ModelLimits, count: CountImageTokens) -> None:

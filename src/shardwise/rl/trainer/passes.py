@@ -12,7 +12,7 @@ from shardwise.rl.algorithms.objective import is_built_in, needed_columns
 from shardwise.rl.algorithms.settings import LOSSES, SFT, AlgorithmSettings
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.batching import Plan
-from shardwise.rl.trainer.entries import Reader
+from shardwise.rl.trainer.entries import DatumChecker
 from shardwise.rl.trainer.messages import BatchResult, Entry, MicroBatch, PassResult, Sums, TrainerSetup
 from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 
@@ -26,7 +26,7 @@ class Pass:
     """
 
     def __init__(
-        self, data: Iterable[Datum], loss: str | None, setup: TrainerSetup, reader: Reader, *, logprobs: bool
+        self, data: Iterable[Datum], loss: str | None, setup: TrainerSetup, reader: DatumChecker, *, logprobs: bool
     ) -> None:
         self._loss, self._algorithm, settings = loss, setup.algorithm, setup.trainer
         entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution)

@@ -15,7 +15,7 @@ from shardwise.rl.algorithms.objective import is_built_in
 from shardwise.rl.records.arrays import Reals
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.backend import POLICY, REFERENCE
-from shardwise.rl.trainer.entries import Picture, Reader
+from shardwise.rl.trainer.entries import DatumChecker, Picture
 from shardwise.rl.trainer.messages import DeviceFacts, PassResult, StepResult, TrainerSetup
 from shardwise.rl.trainer.passes import Pass
 from shardwise.rl.trainer.worker import Part, TrainerWorker
@@ -39,7 +39,7 @@ class Trainer:
         self._workers, self._setup, offload = workers, setup, setup.trainer.offload
         self.mode = setup.sync.mode  # of the next publisher, as are the slots
         self.slots: Slots = "host"
-        self._reader: Reader | None = None
+        self._reader: DatumChecker | None = None
         self._image_tokens: dict[str, int] = {}  # by key
         self._sending = threading.Lock()  # so that all ranks get the calls of two threads in one order
         self._address: str | None = None
@@ -155,7 +155,7 @@ class Trainer:
 
     def _start(self) -> None:
         if self._reader is None:  # a restore may follow a load
-            self._reader = Reader(self._on_all(TrainerWorker.start)[0], self._count_image_tokens)
+            self._reader = DatumChecker(self._on_all(TrainerWorker.start)[0], self._count_image_tokens)
 
     def _run_pass(self, data: Sequence[Datum], model: str, loss: str | None, *, logprobs: bool) -> Pass:
         assert self._reader, "the trainer has no weights yet"

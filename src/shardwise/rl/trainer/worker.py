@@ -15,7 +15,7 @@ from shardwise.base.memory import MemoryUse
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.model.parking import Parking
-from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, Outcome, on_the_host
+from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, BatchOutcome, on_the_host
 from shardwise.rl.trainer.fsdp.backend import FrozenBackend, TrainedBackend
 from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, MicroBatch, ModelLimits, TrainerSetup
 from shardwise.weights import device, disk
@@ -45,7 +45,7 @@ class TrainerWorker:
         self._policy: TrainedBackend | None = None
         self._reference: FrozenBackend | None = None
         self._objectives: dict[str, Objective] = {}
-        self._outcomes: list[Outcome] = []  # of the pass under way
+        self._outcomes: list[BatchOutcome] = []  # of the pass under way
         self._publisher: Publisher | None = None
         self._staged_bytes, self._staged_on = 0, "host"
         self._saving: PendingSave | None = None
@@ -158,7 +158,7 @@ class TrainerWorker:
         self._backend(model)
 
     def forward(self, model: str, micro_batches: list[MicroBatch]) -> None:
-        self._outcomes += map(Outcome, self._backend(model).forward(micro_batches))
+        self._outcomes += map(BatchOutcome, self._backend(model).forward(micro_batches))
 
     def forward_backward(self, model: str, micro_batches: list[MicroBatch], loss: str, logprobs: bool) -> None:
         for outcome in self._backend(model).forward_backward(micro_batches, self._objectives[loss]):

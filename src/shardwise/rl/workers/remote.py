@@ -46,7 +46,7 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
 
-class Listener(Protocol):
+class Supervisor(Protocol):
     """What a remote tells of the messages that it receives."""
 
     changed: threading.Condition
@@ -97,14 +97,14 @@ class Remote(Generic[Worker]):
 
     started: Pending[None]  # the call that constructs the object
 
-    def __init__(self, spec: Spec, process: Process, listener: Listener) -> None:
+    def __init__(self, spec: Spec, process: Process, supervisor: Supervisor) -> None:
         self.name, self.vital, self.process = spec.name, spec.vital, process
         self.snapshot = ""  # of its memory, kept in case the kernel kills it
         self.heard, self.stopped = time.monotonic(), False
-        self._listener, self._ids = listener, itertools.count()
+        self._supervisor, self._ids = supervisor, itertools.count()
         self._unanswered: dict[int, Pending[Any]] = {}
-        self._sender = threads.Pool("call", 1, errors_to=listener.failures)  # a stopped worker must not block us
-        self._receiver = threads.start("answers", self._receive, errors_to=listener.failures)
+        self._sender = threads.Pool("call", 1, errors_to=supervisor.failures)  # a stopped worker must not block us
+        self._receiver = threads.start("answers", self._receive, errors_to=supervisor.failures)
 
     @overload
     def call(
@@ -142,7 +142,7 @@ class Remote(Generic[Worker]):
         return pending
 
     def send(self, method: str, arguments: dict[str, msgspec.Raw], kind: Any) -> Pending[Any]:
-        with self._listener.changed:
+        with self._supervisor.changed:
             pending = Pending[Any](self, next(self._ids), method, kind)
             self._unanswered[pending.id] = pending
             self.post(m.Call(pending.id, method, arguments))
@@ -150,12 +150,12 @@ class Remote(Generic[Worker]):
 
     def post(self, message: m.ToWorker) -> None:
         """Queue a message for the worker."""
-        with self._listener.changed:
+        with self._supervisor.changed:
             if not self.stopped:
                 self._sender.submit(self._write, message)
 
     def stop(self) -> None:
-        with self._listener.changed:
+        with self._supervisor.changed:
             self.stopped = True
         self.process.kill()
         self.process.channel.interrupt()
@@ -175,7 +175,7 @@ class Remote(Generic[Worker]):
                 message: m.FromWorker = self.process.channel.receive(m.FromWorker)
                 self.heard = time.monotonic()
                 if isinstance(message, m.Notice):
-                    self._listener.say(message)
+                    self._supervisor.say(message)
                 elif isinstance(message, m.Signalled):
                     os.kill(os.getpid(), message.number)
                 elif not isinstance(message, m.Beat):
@@ -184,10 +184,10 @@ class Remote(Generic[Worker]):
             return  # it has ended or stopped, which `Workers` notices
 
     def _deliver(self, message: m.Item | m.Answer) -> None:
-        with self._listener.changed:
-            self._listener.note_peak(message.peak)
+        with self._supervisor.changed:
+            self._supervisor.note_peak(message.peak)
             if isinstance(message, m.Item):
                 self._unanswered[message.id].items.append(message.value)
             else:
                 self._unanswered.pop(message.id).answer = message
-            self._listener.changed.notify_all()
+            self._supervisor.changed.notify_all()

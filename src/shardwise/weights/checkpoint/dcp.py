@@ -95,7 +95,7 @@ def _locate(folder: Path, place: Any, piece: Piece) -> StoredPiece:
     path = folder / Path(place.relative_path).name
     try:
         with path.open("rb") as file:
-            window = _Window(file, place.offset, place.length)
+            window = _FileRange(file, place.offset, place.length)
             archive = zipfile.ZipFile(window)
             (record,) = (each for each in archive.infolist() if each.filename.endswith("/data/0"))
             window.seek(record.header_offset)
@@ -108,7 +108,7 @@ def _locate(folder: Path, place: Any, piece: Piece) -> StoredPiece:
     return StoredPiece(piece, start, tensor.stride())
 
 
-class _Window(io.RawIOBase):
+class _FileRange(io.RawIOBase):
     """A range of a file, as a file."""
 
     def __init__(self, file: BinaryIO, start: int, length: int) -> None:

@@ -71,7 +71,7 @@ def _failing_to(deed: str, kind: type[SyncError] = SyncError) -> Iterator[None]:
         raise kind(f"NIXL cannot {deed}: {str(error) or type(error).__name__}") from None
 
 
-class Agent:
+class NixlAgent:
     """A NIXL agent with the memory registered in it. Every failure is a `SyncError`."""
 
     def __init__(self, ip: str | None) -> None:
@@ -152,9 +152,9 @@ class NixlLink:
         self._tcp = TcpLink(holder, reader)  # it connects only if it is given reads
         with contextlib.closing(reader.dial(holder)) as channel:
             if reader.nixl_agent is None:
-                reader.nixl_agent = Agent(reader.interface_ip or channel.socket.getsockname()[0])
+                reader.nixl_agent = NixlAgent(reader.interface_ip or channel.socket.getsockname()[0])
             self._exposure = channel.call(Expose(), Exposure, reader.patience)
-        self._agent: Agent = reader.nixl_agent
+        self._agent: NixlAgent = reader.nixl_agent
         self._remote = self._agent.connect(self._exposure, holder.name)
         self._open = True
 

@@ -30,7 +30,7 @@ _STALLED_READER_SECONDS = 600.0  # frees the thread; the reader's lease ended lo
 class Server:
     def __init__(self, source: Source, ip: str, secret: bytes, sender: group.GroupSender | None = None) -> None:
         self._source, self._ip, self._sender = source, ip, sender
-        self._nixl: nixl.Agent | None = None
+        self._nixl: nixl.NixlAgent | None = None
         self._nixl_lock = threading.Lock()
         token = secrets.token_hex(16)
         self._listeners = [Listener((ip, 0), secret, self._serve), Listener(token, secret, self._serve)]
@@ -93,5 +93,5 @@ class Server:
 
     def _expose(self) -> nixl.Exposure:
         with self._nixl_lock:
-            self._nixl = self._nixl or nixl.Agent(self._ip)
+            self._nixl = self._nixl or nixl.NixlAgent(self._ip)
             return self._nixl.expose(self._source)

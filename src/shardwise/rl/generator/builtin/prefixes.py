@@ -20,7 +20,7 @@ class _Key(NamedTuple):
     tokens: bytes
 
 
-class _Kept(NamedTuple):
+class _KeptPrefix(NamedTuple):
     layers: list[Tensor]  # as `Slots.read` gives them
     nbytes: int
     images_end: int  # its images' tokens all come before this one
@@ -43,7 +43,7 @@ class Prefixes:
     def __init__(self) -> None:
         self.limit = self.nbytes = 0
         self._sorted: list[_Key] = []
-        self._kept: OrderedDict[_Key, _Kept] = OrderedDict()
+        self._kept: OrderedDict[_Key, _KeptPrefix] = OrderedDict()
 
     def find(self, regime: int, images: tuple[str, ...], tokens: Ids) -> Known:
         """The longest start of these tokens that is kept, short of the last one, whose logits are needed."""
@@ -70,7 +70,7 @@ class Prefixes:
             self._drop(self._sorted[at - 1])
         layers = read()
         insort(self._sorted, key)
-        self._kept[key] = _Kept(layers, sum(each.nbytes for each in layers), images_end)
+        self._kept[key] = _KeptPrefix(layers, sum(each.nbytes for each in layers), images_end)
         self.nbytes += self._kept[key].nbytes
         self.shrink_to(self.limit)
 

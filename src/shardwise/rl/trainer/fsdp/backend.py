@@ -14,7 +14,7 @@ from shardwise.errors import InputError, ShardwiseError
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.algorithms.settings import SFT
-from shardwise.rl.trainer.backend import Outcome
+from shardwise.rl.trainer.backend import BatchOutcome
 from shardwise.rl.trainer.fsdp.models import FrozenModel, ShardedModel, TrainedModel
 from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
 from shardwise.rl.trainer.messages import MicroBatch, TrainerSetup
@@ -39,7 +39,7 @@ class FrozenBackend:
         with self.sharded.frozen(), self._around_pass():
             return [run(run.collate(batch), self._distribution)[0] for batch in micro_batches]
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[Outcome]:
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
         raise InputError("this model is frozen, so it has no gradient: only the policy is trained")
 
     def optim_step(self, lr: float) -> float:
@@ -75,7 +75,7 @@ class TrainedBackend(FrozenBackend):
         reference.start(packing=self.sharded.forward.obstacle is None)
         return FrozenBackend(reference, self._distribution)
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[Outcome]:
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
         """Nothing here waits for the device, so the host prepares a micro-batch while the one before it runs."""
         self._has_gradient = True
         self._had_images |= any(batch.pass_has_images for batch in micro_batches)
@@ -126,7 +126,7 @@ class TrainedBackend(FrozenBackend):
             raise InputError("there is no gradient: call forward_backward before each optim_step")
         return self.sharded.gradients(has_images=self._had_images)
 
-    def _accumulate(self, micro_batch: MicroBatch, loss: Objective) -> Outcome:
+    def _accumulate(self, micro_batch: MicroBatch, loss: Objective) -> BatchOutcome:
         run, settings = self.sharded.forward, self._setup.trainer
         batch = run.collate(micro_batch)
         # Until the replicas add up their gradients, FSDP2 keeps them on the device, whatever the offload.
@@ -139,10 +139,10 @@ class TrainedBackend(FrozenBackend):
             terms = loss(logprobs, entropy, batch.targets, batch.sample, batch.columns)
         except ShardwiseError as failure:
             logprobs.sum().backward()  # or the other ranks would wait for this one
-            return Outcome(None, failure=failure)
+            return BatchOutcome(None, failure=failure)
         if micro_batch.pass_has_gradient:
             terms.loss.backward()
-        return Outcome(logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed)
+        return BatchOutcome(logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed)
 
 
 def _to_host(activation: Tensor) -> tuple[torch.device, Tensor]:
