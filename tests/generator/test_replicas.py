@@ -7,7 +7,6 @@ import signal
 import time
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -303,14 +302,28 @@ def test_running_ahead_no_replica_is_idle_while_another_has_a_queue(rig, _):
     assert {tuple(owed) for waiting, owed in loads if waiting} == {(2, 2)}
 
 
+def idle_replica():
+    """Its remote only notes the calls."""
+    replica = Replica(mock.Mock())
+    replica.capacity = 99
+    replica.resume()
+    return replica
+
+
+def test_a_replacement_samples_the_whole_share_again_as_a_smaller_batch_may_round_differently():
+    dealer, new = Dealer([lost := idle_replica()], ahead=False), idle_replica()
+    tickets = [Ticket(id, request(id, 5), None, None, Future()) for id in range(3)]
+    dealer.add(tickets)
+    lost.settle(0)
+    tickets[0].future.set_result(None)
+    dealer.replace(lost, new)
+    _, groups = new.remote.call.call_args.args
+    assert ([list(group.seeds) for group in groups], list(new.owed)) == ([[0], [1], [2]], [1, 2])
+
+
 def test_a_synchronous_call_is_dealt_by_tokens_and_an_episode_keeps_its_replica():
     def dealer_of(count, ahead):
-        remote = SimpleNamespace(started=None, call=lambda *_: None, stream=lambda *_: None)
-        replicas = [Replica(remote) for _ in range(count)]
-        for replica in replicas:
-            replica.capacity = 99
-            replica.resume()
-        return Dealer(replicas, ahead=ahead)
+        return Dealer([idle_replica() for _ in range(count)], ahead=ahead)
 
     def owed(dealer):
         return [list(replica.owed) for replica in dealer.replicas]

@@ -100,8 +100,8 @@ def only_the_last_rank_records():
     recording = TrainerWorker.optim_step
 
     @wraps(plain)
-    def optim_step(self, **given):
-        return (recording if self._setup.rank else plain)(self, **given)
+    def optim_step(self, *given, **named):
+        return (recording if self._setup.rank else plain)(self, *given, **named)
 
     TrainerWorker.optim_step = optim_step
 
