@@ -72,4 +72,6 @@ def kill_many(root, count, url=None):
         shutil.rmtree(folder)
         if url:
             Store(url).delete_folder(str(index))
+        if (index + 1) % 20 == 0:
+            print(f"{index + 1} kills so far", flush=True)
     return left

@@ -159,6 +159,13 @@ def test_a_run_that_gains_a_url_goes_on_from_its_disk(start, bucket, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("ending", [None, "-typo", "/"])
+def test_a_run_that_loses_its_url_says_so(start, bucket, caplog, ending):
+    start("run", bucket.url).steps(1).stop()
+    start("run", ending and bucket.url + ending)
+    assert (f"at {bucket.url} are not used" in caplog.text) == (ending != "/")
+
+
 def test_a_damaged_checkpoint_is_kept_where_no_resume_tries_it(start, url):
     run = start("run", url).steps(1, 2)
     assert run.checkpoints.set_aside(2) == f"{url}/checkpoints/damaged-step-2"

@@ -79,10 +79,11 @@ def fetch_run_folder(settings: CheckpointSettings, run_dir: Path) -> None:
 
 def open_checkpoints(folder: RunFolder, settings: CheckpointSettings) -> "Checkpoints":
     """The run's checkpoints. No save may be under way, and the folder must have its origin. This takes a URL over."""
+    link = read_link(folder.path)
+    if link and link.url != (settings.url or "").rstrip("/"):
+        log.warning("checkpoint.url has changed, so the checkpoints of this folder at %s are not used", link.url)
     if settings.url:
         return _CheckpointsAtUrl(folder, settings, Mirror(settings.url, folder.path))
-    if link := read_link(folder.path):
-        log.warning("checkpoint.url is not set, so the checkpoints of this folder at %s are not used", link.url)
     return Checkpoints(folder, settings)
 
 
