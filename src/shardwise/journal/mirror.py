@@ -28,7 +28,7 @@ _FOLDERS = (MODEL, BASE_MODEL, "tensorboard")
 _MOST_TRIES = 5
 
 
-class MirrorTie(msgspec.Struct, frozen=True):
+class RunLink(msgspec.Struct, frozen=True):
     """What ties a run folder to its copy."""
 
     url: str
@@ -47,11 +47,11 @@ class _FileState(NamedTuple):
     changed_at: int
 
 
-def read_link(run_dir: Path) -> MirrorTie | None:
+def read_link(run_dir: Path) -> RunLink | None:
     path = run_dir / _LINK
     with naming_failures("read", path), suppress(FileNotFoundError, NotADirectoryError):
         try:
-            return msgspec.json.decode(path.read_bytes(), type=MirrorTie)
+            return msgspec.json.decode(path.read_bytes(), type=RunLink)
         except msgspec.DecodeError as error:
             raise InputError(f"{path} is damaged: {error}") from None
     return None
@@ -184,7 +184,7 @@ class Mirror:
             raise InputError(f"{self.root / OWNER} is damaged: {error}; {remedy}") from None
 
     def _write_link(self, folder: RunFolder, run: str | None) -> None:
-        folder.write_parts(_LINK, [msgspec.json.encode(MirrorTie(str(self.root), run))])
+        folder.write_parts(_LINK, [msgspec.json.encode(RunLink(str(self.root), run))])
 
 
 def _state_of(path: Path) -> _FileState:
