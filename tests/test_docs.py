@@ -1,5 +1,6 @@
 """`python -m tests.test_docs` writes the config reference again."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -49,14 +50,16 @@ def clone(tmp_path, tiny):
 
 
 def test_the_manuals_commands_run(runs, clone):
-    """Those for vLLM and Ray are only parsed, as each has tests of its own."""
+    """Those that need vLLM, Ray, a bucket or the reader's own files are only parsed, and have tests of their own."""
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("shardwise ")]
     assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "eval", "verl"}
     for command in [["train", "examples/quickstart.yaml"], *commands]:
-        if {"generator.engine=vllm", "launch.backend=ray"} & set(command):
-            parsing.build(parsing.read_arguments([str(ROOT / command[1]), *command[2:]]))
+        if re.search(r"engine=vllm|backend=ray|s3://|data\.train=\w+\.jsonl", " ".join(command)):
+            if command[0] == "train":
+                with contextlib.chdir(clone):
+                    parsing.build(parsing.read_arguments(command[1:]))
             continue
         shorter = ["run.steps=2", "rollout.max_new_tokens=8", "algorithm.filter_rounds=2"] * (command[0] == "train")
         outcome = runs.main([*command, *shorter], partial(os.chdir, clone))

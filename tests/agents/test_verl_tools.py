@@ -11,7 +11,7 @@ from shardwise.rl.agents.settings import AgentSettings
 from shardwise.rl.rewards.forms import Caller, Samples
 from shardwise.rl.rewards.messages import Completion, Moment
 from shardwise.rl.rewards.trl import Logs
-from tests.support import verl
+from tests.support import real_verl
 from tests.support.episodes import ROW, call, save_chat_model, stage
 
 TOOLS = Path(__file__).with_name("verl_job")
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def play(folder, monkeypatch):
     """Plays an episode in this process, as a worker would. Gives its trajectory, and what the engine first read."""
-    verl.module("tools.tool_registry")
+    real_verl.module("tools.tool_registry")
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.chdir(TOOLS)
 

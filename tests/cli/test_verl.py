@@ -10,7 +10,7 @@ from shardwise.base.sizes import parse_budget
 from shardwise.cli.from_verl.arguments import Arguments
 from shardwise.cli.from_verl.translate import translate
 from shardwise.config.parsing import build, read_mapping
-from shardwise.run.inputs import Inputs
+from shardwise.rl.generator import text
 from tests.support.runs import PROMPTS, REWARDS
 
 LEAST = "algorithm.adv_estimator=grpo data.train_files=t.parquet ~.model.path=org/name ~.rollout.n=5"
@@ -113,7 +113,7 @@ def test_a_key_with_no_effect_is_reported_with_the_reason(caplog):
 
 
 def test_printing_the_config_opens_nothing(runs):
-    outcome = runs.main(["verl", "--print-config", *split(LEAST, "shardwise.weights.sync.mode=direct")])
+    outcome = runs.main(["verl", "--print-config", *split(LEAST, "shardwise.sync.mode=direct")])
     assert (outcome.code, yaml.safe_load(outcome.out)["sync"]) == (0, {"mode": "direct"})
 
 
@@ -138,7 +138,7 @@ def job(runs):
 def answer_in_turn():
     """A random model never writes a marked number."""
     texts = itertools.cycle(["so #### 7", "7", "#### 8", "#### 8 or #### 7", "#### 77", "", "#### 7"])
-    Inputs.completion = lambda *_: next(texts)
+    text.completion = lambda *_: next(texts)
 
 
 def test_a_job_runs_with_verls_rows_and_scorer(runs):

@@ -9,14 +9,14 @@ from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, importance_wei
 from shardwise.rl.algorithms.settings import Aggregation, AlgorithmSettings
 from shardwise.rl.algorithms.weighting import token_weights
 from shardwise.rl.rewards.verl import by_data_source
-from tests.support import verl
+from tests.support import real_verl
 
 GROUPS, N, WIDTH = 3, 4, 7
 
 
 @pytest.fixture(scope="module")
 def theirs():
-    return verl.module("trainer.ppo.core_algos")
+    return real_verl.module("trainer.ppo.core_algos")
 
 
 def drawn(*shape, seed):
@@ -61,7 +61,7 @@ def test_advantages(theirs, ours, name, options):
         token_level_rewards=by_token,
         response_mask=MASK.double(),
         index=np.repeat(np.arange(GROUPS), N),
-        config=verl.module("trainer.config").AlgoConfig(gamma=1.0),
+        config=real_verl.module("trainer.config").AlgoConfig(gamma=1.0),
         **options,
     )
     found = ESTIMATORS[ours](rewards, LENGTHS.view(GROUPS, N).double())
@@ -71,7 +71,7 @@ def test_advantages(theirs, ours, name, options):
 @pytest.mark.parametrize("aggregation", Aggregation.__args__)
 @pytest.mark.parametrize(("ours", "name"), [("ppo", "vanilla"), ("gspo", "gspo"), ("cispo", "cispo")])
 def test_losses(theirs, ours, name, aggregation):
-    config = verl.module("workers.config").ActorConfig(
+    config = real_verl.module("workers.config").ActorConfig(
         strategy="fsdp", rollout_n=N, ppo_micro_batch_size_per_gpu=1, clip_ratio_low=0.15, clip_ratio_high=0.28
     )
     logprobs, settings = fresh_logprobs(), AlgorithmSettings(clip_low=0.15, clip_high=0.28, dual_clip=3.0)
@@ -92,7 +92,7 @@ def test_kl(theirs, estimator):
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize(("threshold", "floor"), [(1.5, None), ("0.6_1.5", 0.6)])
 def test_importance_weights(level, threshold, floor):
-    compute = verl.module("trainer.ppo.rollout_corr_helper").compute_rollout_correction_weights
+    compute = real_verl.module("trainer.ppo.rollout_corr_helper").compute_rollout_correction_weights
     expected, _ = compute(OLD - ROLLOUT, MASK.double(), level, threshold)
     settings = AlgorithmSettings(importance=level, importance_cap=1.5, importance_floor=floor)
     torch.testing.assert_close(importance_weights(as_tokens(OLD), settings), expected[MASK])
@@ -103,5 +103,5 @@ def test_importance_weights(level, threshold, floor):
 )
 @pytest.mark.parametrize("tail", ["", " " * 300])
 def test_the_gsm8k_scorer(text, tail):
-    expected = verl.module("utils.reward_score.gsm8k").compute_score(text + tail, "18")
+    expected = real_verl.module("utils.reward_score.gsm8k").compute_score(text + tail, "18")
     assert by_data_source("openai/gsm8k", text + tail, "18", {}) == expected

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from shardwise.rl.trainer.fsdp.learner import Learner
+from shardwise.rl.trainer.fsdp.backend import TrainedBackend
 from tests.support.runs import REWARDS, alive
 from tests.sync.support import until
 
@@ -39,11 +39,11 @@ def test_the_installed_command_leaves_nothing_behind(runs, number, code):
 
 
 def allocate_too_much():
-    @wraps(Learner.step)
+    @wraps(TrainedBackend.forward_backward)
     def step(*_):
         torch.empty(1 << 60, dtype=torch.uint8)
 
-    Learner.step = step
+    TrainedBackend.forward_backward = step
 
 
 def test_out_of_memory_says_what_holds_it_and_what_to_set(runs):

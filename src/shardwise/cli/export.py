@@ -4,10 +4,6 @@ from typing import Any
 
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.errors import InputError
-from shardwise.journal.checkpoints import of_run
-from shardwise.journal.folder import CONFIG
-from shardwise.weights.checkpoint.places import Url, place_of, store_failures
-from shardwise.weights.store import check_place
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +28,11 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from shardwise.journal.checkpoints import of_run
+    from shardwise.journal.folder import CONFIG
+    from shardwise.weights.checkpoint.places import Url, place_of, store_failures
+    from shardwise.weights.store import check_place
+
     check_place(options.model or "", "--model")
     checkpoint, out = place_of(options.source, "RUN_OR_CHECKPOINT"), place_of(options.out, "OUT")
     budget = parse_budget(options.budget)

@@ -38,6 +38,7 @@ class Workplace(NamedTuple):
     folder: RunFolder
     checkpoints: Checkpoints
     provenance: Provenance
+    original: Original  # the model's own files
 
 
 @contextmanager
@@ -52,7 +53,7 @@ def open_workplace(config: Config, inputs: Inputs) -> Iterator[Workplace]:
         stack.callback(folder.lock.release)
         provenance = _begin(folder, inputs, found)
         checkpoints = stack.enter_context(closing(open_checkpoints(folder, config.checkpoint)))
-        yield Workplace(config, inputs, site, user_code, folder, checkpoints, provenance)
+        yield Workplace(config, inputs, site, user_code, folder, checkpoints, provenance, found)
 
 
 @contextmanager

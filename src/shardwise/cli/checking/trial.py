@@ -14,7 +14,6 @@ from shardwise.cli.checking import verdicts
 from shardwise.cli.checking.judge import Judge, Judgement, JudgeSetup
 from shardwise.config.sections import CheckpointSettings, Config
 from shardwise.errors import RunError
-from shardwise.journal.folder import KEPT_ORIGINAL
 from shardwise.rl.algorithms.settings import SFT
 from shardwise.rl.generator.replicas import Generator
 from shardwise.rl.generator.worker import GeneratorWorker
@@ -35,7 +34,6 @@ from shardwise.run.team import Hooks, Team
 from shardwise.run.trainer_setup import start_trainer
 from shardwise.run.update import UpdateResult, accumulate_gradient, update_policy
 from shardwise.run.workplace import Workplace, open_workplace
-from shardwise.weights.checkpoint import original
 from shardwise.weights.checkpoint.assets import copy_assets
 from shardwise.weights.checkpoint.export import Saved, new_folder, weights_of
 
@@ -170,10 +168,10 @@ class _Trial:
         """The probe's replies from a generator that loads an export of the first update."""
         inputs, folder = self._inputs, self._folder / "export"
         dtype = "float32" if run.exact else "bfloat16"
-        saved, form = Saved(self._checkpoint), original.read_kept(self._folder / KEPT_ORIGINAL)
+        saved, original = Saved(self._checkpoint), self._workplace.original
         with (
             new_folder(folder) as aside,
-            weights_of(saved, form, dtype, self._budget, merge=bool(self._config.lora.rank)) as weights,
+            weights_of(saved, original, dtype, self._budget, merge=bool(self._config.lora.rank)) as weights,
         ):
             copy_assets(inputs.model_folder, aside)
             weights.write(aside)
