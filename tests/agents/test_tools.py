@@ -123,7 +123,7 @@ class Counter:
     def __init__(self):
         Counter.made += 1
 
-    def reset(self, level, **columns):
+    def reset(self, level, **row):
         self.count, self.instances = level, Counter.made
         return " Count."
 

@@ -85,9 +85,10 @@ def _is_ours(kind: type) -> bool:
     reset, step = getattr(kind, "reset", None), getattr(kind, "step", None)
     if not callable(reset):
         raise InputError(f"{KEY}: {kind.__name__} has no method reset")
-    parameters = inspect.signature(reset).parameters
-    takes_columns = any(each.kind == each.VAR_KEYWORD for each in parameters.values()) and "row" not in parameters
-    if takes_columns or (step is None and "row" not in parameters):
+    parameters = inspect.signature(reset).parameters.values()
+    takes_row = any(each.name == "row" and each.kind != each.VAR_KEYWORD for each in parameters)
+    takes_columns = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    if not takes_row and (takes_columns or step is None):
         return False
     for name, argument in (("reset", "row"), ("step", "message")):
         if not callable(getattr(kind, name, None)):
