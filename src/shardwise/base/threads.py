@@ -8,6 +8,7 @@ Whoever starts a thread, a pool or an asyncio task says where its errors go:
 
 import asyncio
 import concurrent.futures
+import contextlib
 import enum
 import threading
 import traceback
@@ -177,6 +178,15 @@ def start_task(
     task = (loop or asyncio.get_running_loop()).create_task(work, name=f"shardwise-{name}")
     _route(name, task, errors_to)
     return task
+
+
+def settle(future: concurrent.futures.Future[Result], outcome: Result | BaseException) -> None:
+    """Give a future its result or its error, unless it has been cancelled or has one already."""
+    with contextlib.suppress(concurrent.futures.InvalidStateError):
+        if isinstance(outcome, BaseException):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
 
 
 def _route(name: str, outcome: concurrent.futures.Future[Any] | asyncio.Task[Any], errors_to: ErrorsTo) -> None:

@@ -1,7 +1,6 @@
 """What a step learns from: sampled groups and their rewards, or in SFT the rows themselves."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Protocol
 
@@ -11,13 +10,12 @@ from shardwise.run import figures, sft
 from shardwise.run.feed import Progress, StepBatch, StepFeed
 from shardwise.run.groups import advantages_of
 from shardwise.run.inputs import Inputs
+from shardwise.run.refit import Timed
 from shardwise.run.session import BaseSession
 from shardwise.run.update import UpdateResult, update_policy
 
 Update = Callable[[float], UpdateResult]
 """Changes the weights, at a learning rate."""
-
-Phase = Callable[[str], AbstractContextManager[None]]
 
 
 class Course(Protocol):
@@ -41,7 +39,7 @@ class Reinforcement:
         inputs: Inputs,
         estimator: Estimator,
         journal: Journal,
-        phase: Phase,
+        phase: Timed,
         progress: Progress,
     ) -> None:
         self._session, self._config, self._estimator = session, inputs.config, estimator

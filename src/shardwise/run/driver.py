@@ -14,7 +14,7 @@ from shardwise.journal.folder import METRICS, VALIDATION, refuse_foreign
 from shardwise.journal.journal import Journal
 from shardwise.journal.trackers import Trackers
 from shardwise.rl.algorithms.advantages import ESTIMATORS, Estimator
-from shardwise.rl.algorithms.settings import LOSSES, SFT
+from shardwise.rl.algorithms.objective import is_built_in
 from shardwise.rl.workers.preemption import PreemptedError, Preemption
 from shardwise.rl.workers.workers import WorkerLostError
 from shardwise.run import loop, origin, sft
@@ -64,7 +64,7 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, A
 
 def _load_algorithm(config: Config) -> Estimator:
     """The advantage's function. A loss of the user's own is only tried, as the trainer loads it itself."""
-    if config.algorithm.loss not in (*LOSSES, SFT):
+    if not is_built_in(config.algorithm.loss):
         plugins.load("algorithm.loss", config.algorithm.loss)
     return ESTIMATORS.get(config.algorithm.advantage) or plugins.load("algorithm.advantage", config.algorithm.advantage)
 

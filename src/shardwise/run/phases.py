@@ -107,7 +107,7 @@ class Run:
                 extra = {"step": self.finished, **msgspec.structs.asdict(self._progress)}
                 self._session.begin_saving(self.finished, extra, background=background)
             if not background:
-                self._session.team.finish_saving()
+                self._session.team.trainer.finish_saving()
             self._checkpoints.prune(self._journal.best_step)
 
     def _is_validation_due(self, step: int) -> bool:

@@ -14,6 +14,7 @@ from shardwise.base import threads
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
 from shardwise.rl.agents.pool import EpisodeFailedError, EpisodePool
+from shardwise.rl.agents.station import Ask
 from shardwise.rl.algorithms.weighting import overlong_shaping
 from shardwise.rl.data.examples import Example
 from shardwise.rl.records.arrays import as_ids
@@ -28,8 +29,6 @@ from shardwise.run.orders import Order
 _LEAST_GROUPS_FOR_A_RATE = 100
 
 Result = TypeVar("Result")
-Ask = Callable[[Sequence[Request], int | None], Sequence[Future[Response]]]
-"""`Generator.submit`."""
 
 log = logging.getLogger(__name__)
 

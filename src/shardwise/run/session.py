@@ -1,7 +1,6 @@
 """One's own training loop: sample, compute gradients, step, sync and save, on any layout."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -29,8 +28,6 @@ if TYPE_CHECKING:  # these need transformers, which `from shardwise import *` mu
 
 _COUNTS = "session"
 _OUR_KEYS = (_COUNTS, PROVENANCE)  # in a checkpoint's `extra`
-
-Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 
 log = logging.getLogger(__name__)
 
@@ -227,11 +224,11 @@ class Session(BaseSession):
 
     def __init__(
         self,
-        config: Mapping[str, Any] | str | os.PathLike[str],
+        config: api.GivenConfig,
         *,
-        reward: Functions | None = None,
-        tools: Sequence[Callable[..., Any]] | None = None,
-        environment: type | None = None,
+        reward: api.Functions | None = None,
+        tools: api.Functions | None = None,
+        environment: api.Factories | None = None,
         rollout: Callable[..., Any] | None = None,
     ) -> None:
         with api.as_our_errors("shardwise.Session"), ExitStack() as stack:
@@ -260,7 +257,7 @@ class Session(BaseSession):
         """Wait for a save in the background, stop all workers, and free the run folder."""
         with self._resources.pop_all():
             if self._filled and self._config.checkpoint.background and not self.team.closed:
-                self.team.finish_saving()
+                self.team.trainer.finish_saving()
                 self._workplace.checkpoints.prune(None)
 
     def __enter__(self) -> Self:

@@ -92,10 +92,6 @@ class Team:
         if self._sampling:
             self._sampling.refit.publish(version)
 
-    def finish_saving(self) -> None:
-        """Wait for a save in the background."""
-        self.trainer.finish_saving()
-
     def snapshot_memory(self) -> str:
         """What holds each worker's memory."""
         generator = self._sampling.refit.snapshot_generator() if self._sampling else []

@@ -1,13 +1,12 @@
 """Runs episodes with a deadline and retries, and replaces a worker that is stuck or dead."""
 
-import contextlib
 import itertools
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any
 
 from shardwise.base import threads
@@ -141,8 +140,7 @@ class EpisodePool:
             outcomes = list(self._open)
         self._workers.wake()
         for outcome in outcomes:
-            with contextlib.suppress(InvalidStateError):
-                outcome.set_exception(self._end)
+            threads.settle(outcome, self._end)
 
     def _serve(self) -> None:
         watched = 0.0

@@ -1,12 +1,12 @@
 """The episodes under way in one venue: their requests, their deadlines, and who is to blame if the venue is lost."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardwise.base import threads
 from shardwise.errors import InputError, RunError
 from shardwise.rl.agents.agents import Agent
 from shardwise.rl.agents.orders import Abandon, Asked, Begin, Deliver, Ended, Order, PackedExample
@@ -15,7 +15,7 @@ from shardwise.rl.data.examples import Example
 from shardwise.rl.records.requests import Request, Response, Sampling
 from shardwise.rl.records.trajectory import Trajectory
 
-Ask = Callable[[Sequence[Request], int], Sequence["Future[Response]"]]
+Ask = Callable[[Sequence[Request], int | None], Sequence["Future[Response]"]]
 """The generator's `submit`: requests, and the number that keeps an episode on one replica."""
 
 _HELD_UP_SECONDS = 1.0  # without a step of the loop
@@ -36,11 +36,7 @@ class Assignment:
     outcome: "Future[Trajectory]" = field(default_factory=Future)
 
     def settle(self, result: Trajectory | BaseException) -> None:
-        with contextlib.suppress(InvalidStateError):  # it has been cancelled, or the pool has ended
-            if isinstance(result, BaseException):
-                self.outcome.set_exception(result)
-            else:
-                self.outcome.set_result(result)
+        threads.settle(self.outcome, result)
 
 
 @dataclass(eq=False)

@@ -1,13 +1,12 @@
 """Reward workers, with a deadline on every call, retries, and a new worker for one that hangs or dies."""
 
-import contextlib
 import itertools
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -105,11 +104,7 @@ class _Backlog:
     def settle(self, job: _Job, result: list[Score] | ShardwiseError) -> None:
         with self._changed:
             self._open.discard(job)
-        with contextlib.suppress(InvalidStateError):  # `end` came first
-            if isinstance(result, ShardwiseError):
-                job.scores.set_exception(result)
-            else:
-                job.scores.set_result(result)
+        threads.settle(job.scores, result)
 
     def end(self, error: ShardwiseError) -> None:
         """Every job gets this error, and so does whoever adds or takes one later."""
