@@ -35,7 +35,7 @@ def test_a_failing_reward_is_never_a_zero(runs, function, code, message):
     sleepers = [
         p
         for p in psutil.process_iter(["cmdline"])
-        if p.info["cmdline"] == ["sleep", "600"] and p.create_time() > started - 1
+        if p.info["cmdline"] == ["sleep", "601"] and p.create_time() > started - 1
     ]
     assert not alive(sleepers)
 

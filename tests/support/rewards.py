@@ -31,7 +31,7 @@ def raises(completion, row):
 
 
 def hangs(completion, row):
-    subprocess.Popen(["sleep", "600"])
+    subprocess.Popen(["sleep", "601"])  # unlike any other test's, as this one is looked for among all processes
     time.sleep(600)
 
 
