@@ -8,9 +8,9 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
-test test-ray test-vllm test-vllm-all test-vllm-newer: export OMP_WAIT_POLICY = PASSIVE
+test test-all test-ray test-vllm test-vllm-all test-vllm-newer: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: demo demo-agent test test-gpu test-kernels test-ray test-vllm test-vllm-all test-vllm-newer lint
+.PHONY: demo demo-agent test test-all test-gpu test-kernels test-ray test-vllm test-vllm-all test-vllm-newer lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
@@ -22,6 +22,9 @@ demo-agent: .venv/.installed
 	$(BIN)/shardwise eval runs/agent agent.tools=examples/agent/shuffled.py:room
 
 test: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/run/test_ray.py -m 'not all_pairs' $(ARGS)
+
+test-all: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/run/test_ray.py $(ARGS)
 
 test-ray: .venv/.installed-dev

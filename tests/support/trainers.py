@@ -40,6 +40,13 @@ def micro_batch_of(data):
     return Plan(entries_of(data), 1, 1 << 30, packed=True).micro_batch(0, 0, data[0].names[1:])
 
 
+def _of_all_ranks(own):
+    by_rank = [own] * dist.get_world_size()
+    if len(by_rank) > 1:
+        dist.all_gather_object(by_rank, own)
+    return by_rank
+
+
 class OwnRank:
     """The three verbs, for a process that is itself a rank. Every rank makes the same calls."""
 
@@ -47,8 +54,11 @@ class OwnRank:
         self.setup, self.backend = setup, TrainedBackend(setup)
         self.sharded, self.optimizer = self.backend.sharded, self.backend.optimizer
         self.sharded.load()
-        self._reader = DatumChecker(self.sharded.start(packing=setup.model.packing), self._count_image_tokens)
+        self._duties = _of_all_ranks(self.backend.start())
+        self._reader = DatumChecker(self._duties[0].limits, self._count_image_tokens)
         self.reference = self.backend.load_reference() if setup.algorithm.kl_coef else None
+        if self.reference:
+            self.reference.start()
 
     def limit_micro_batches(self, tokens):
         self.setup = replace(self.setup, trainer=replace(self.setup.trainer, micro_batch_tokens=tokens))
@@ -71,14 +81,12 @@ class OwnRank:
         return {name: each.grad.full_tensor() for name, each in named if each.grad is not None}
 
     def _run(self, data, loss, logprobs, compute):
-        work, tp = Pass(data, loss, self.setup, self._reader, logprobs=logprobs), self.setup.trainer.tp
-        batches = [work.micro_batch(round_, dist.get_rank() // tp) for round_ in range(work.rounds)]
-        by_rank = [on_the_host(compute(batches))] * dist.get_world_size()
-        if len(by_rank) > 1:
-            dist.all_gather_object(by_rank, by_rank[0])
-        for share, results in enumerate(by_rank[::tp]):
-            for result in results:
-                work.add(share, result)
+        shares = sum(duty.reports for duty in self._duties)
+        work = Pass(data, loss, self.setup, self._reader, shares, logprobs=logprobs)
+        batches = [work.micro_batch(round_, self._duties[dist.get_rank()].share) for round_ in range(work.rounds)]
+        for duty, results in zip(self._duties, _of_all_ranks(on_the_host(compute(batches))), strict=True):
+            for result in results if duty.reports else []:
+                work.add(duty.share, result)
         return work
 
     def _count_image_tokens(self, pictures):

@@ -1,15 +1,16 @@
 """What every model on a trainer rank can do, whatever computes it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.rl.algorithms.objective import Objective
-from shardwise.rl.trainer.messages import BatchResult, MicroBatch, Sums
+from shardwise.rl.trainer.messages import BatchResult, Duty, MicroBatch, Sums
 from shardwise.weights.adapters.shard import State
+from shardwise.weights.checkpoint.adapter import AdapterFacts
 
 POLICY, REFERENCE = "policy", "reference"
 
@@ -24,8 +25,22 @@ class BatchOutcome(NamedTuple):
     failure: ShardwiseError | None = None  # of the loss; the rank has still joined the others' backward pass
 
 
+class Holdings(NamedTuple):
+    """A model's tensors on one rank, by role, for parking them and for the account of memory."""
+
+    weights: Sequence[Tensor] = ()
+    trained: Sequence[Tensor] = ()  # those of the weights that have an optimizer
+    gradients: Sequence[Tensor] = ()  # that exist now
+    moments: Sequence[Tensor] = ()  # on the device
+    offloaded_moments: Sequence[Tensor] = ()
+    buffers: Sequence[Tensor] = ()  # through which the offloaded ones stream
+
+
 class Backend(Protocol):
     """One model on one rank. All ranks make the same calls, with equally many micro-batches."""
+
+    def start(self) -> Duty:
+        """Make it ready to run, once it has its weights."""
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
         """For each micro-batch, the log-probabilities of its trained tokens. The gradient stays as it is."""
@@ -38,6 +53,46 @@ class Backend(Protocol):
 
     def state(self) -> State:
         """The weights under their logical names, for syncs and checkpoints."""
+
+    def holdings(self) -> Holdings:
+        """The memory that it has of its own."""
+
+
+class Learner(Backend, Protocol):
+    """A back end that is trained, and so is also saved and restored. It is built without its weights."""
+
+    @property
+    def optimizer(self) -> Any:
+        """As `shardwise.save` takes it, beside `state()`."""
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of its passes."""
+
+    @property
+    def adapter_facts(self) -> AdapterFacts | None:
+        """What describes its LoRA adapters, if it trains any."""
+
+    def load(self) -> None:
+        """Fill it from the model's files."""
+
+    def load_reference(self) -> Backend:
+        """The model as it was before any training."""
+
+    def drop_gradient(self) -> None:
+        """Forget what has accumulated since the last `optim_step`."""
+
+    def staged_dtypes(self) -> dict[str, torch.dtype]:
+        """For each trained tensor of `state()`, the dtype in which the model computes with it, and so publishes it."""
+
+    def count_image_tokens(self, image: bytes) -> int:
+        """How many tokens stand for an image."""
+
+    def sketch_gradient(self) -> list[float]:
+        """Clear the gradient, and give a few numbers of it that no layout changes."""
+
+    def sketch_weights(self) -> list[float]:
+        """A few numbers of the trained weights that no layout changes."""
 
 
 def on_the_host(outcomes: Sequence[BatchOutcome]) -> list[BatchResult]:

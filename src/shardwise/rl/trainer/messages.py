@@ -52,6 +52,14 @@ class ModelLimits(msgspec.Struct, frozen=True):
     placeholders: tuple[int, ...]  # the ids that stand for images; none if it takes none
 
 
+class Duty(msgspec.Struct, frozen=True):
+    """A rank's part in one model's passes. Ranks that compute the same datums together form a share."""
+
+    limits: ModelLimits
+    share: int  # from 0
+    reports: bool  # whether it is the one rank of its share that answers with the results
+
+
 class Entry(NamedTuple):
     """A checked datum. It holds no array of its own, as a step's datums together can be very large."""
 

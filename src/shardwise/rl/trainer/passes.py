@@ -20,19 +20,23 @@ _READ_BY_OUR_LOSSES = ("advantages", "rollout_logprobs", "reference_logprobs")
 
 
 class Pass:
-    """One `forward`, or with a loss one `forward_backward`. Making it checks the data.
-
-    Ranks that split each layer between them get the same data, and together count as one share.
-    """
+    """One `forward`, or with a loss one `forward_backward`. Making it checks the data."""
 
     def __init__(
-        self, data: Iterable[Datum], loss: str | None, setup: TrainerSetup, reader: DatumChecker, *, logprobs: bool
+        self,
+        data: Iterable[Datum],
+        loss: str | None,
+        setup: TrainerSetup,
+        reader: DatumChecker,
+        shares: int,
+        *,
+        logprobs: bool,
     ) -> None:
         self._loss, self._algorithm, settings = loss, setup.algorithm, setup.trainer
         entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution)
         self._columns = [] if loss is None else _columns_for(loss, setup.algorithm, entries)
         self._has_gradient = loss is not None and _can_have_gradient(loss, setup.algorithm, entries)
-        self.shares = settings.ranks // settings.tp
+        self.shares = shares
         most_tokens = settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
         self._plan = Plan(entries, self.shares, most_tokens, packed=reader.limits.obstacle is None)
         self.rounds = self._plan.rounds

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -16,7 +16,7 @@ from shardwise.rl.records.arrays import Reals
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.backend import POLICY, REFERENCE
 from shardwise.rl.trainer.entries import DatumChecker, Picture
-from shardwise.rl.trainer.messages import DeviceFacts, PassResult, StepResult, TrainerSetup
+from shardwise.rl.trainer.messages import DeviceFacts, Duty, PassResult, StepResult, TrainerSetup
 from shardwise.rl.trainer.passes import Pass
 from shardwise.rl.trainer.worker import Part, TrainerWorker
 from shardwise.rl.workers.placement import Placement
@@ -39,7 +39,7 @@ class Trainer:
         self._workers, self._setup, offload = workers, setup, setup.trainer.offload
         self.mode = setup.sync.mode  # of the next publisher, as are the slots
         self.slots: Slots = "host"
-        self._reader: DatumChecker | None = None
+        self._duties: dict[str, list[Duty]] = {}  # for each model that has been started, by rank
         self._image_tokens: dict[str, int] = {}  # by key
         self._sending = threading.Lock()  # so that all ranks get the calls of two threads in one order
         self._address: str | None = None
@@ -154,13 +154,23 @@ class Trainer:
         return self._workers.snapshot_memory(self._ranks)
 
     def _start(self) -> None:
-        if self._reader is None:  # a restore may follow a load
-            self._reader = DatumChecker(self._on_all(TrainerWorker.start)[0], self._count_image_tokens)
+        """Make ready the models that the config needs, now that the policy has its weights."""
+        self._duties_for(POLICY)
+        if self._setup.algorithm.kl_coef:
+            self._duties_for(REFERENCE)
+
+    def _duties_for(self, model: str) -> list[Duty]:
+        """Each rank's, for a model that is loaded and started when it is first needed."""
+        if model not in self._duties:
+            self._duties[model] = self._on_all(TrainerWorker.start, model)
+        return self._duties[model]
 
     def _run_pass(self, data: Sequence[Datum], model: str, loss: str | None, *, logprobs: bool) -> Pass:
-        assert self._reader, "the trainer has no weights yet"
-        work = Pass(data, loss, self._setup, self._reader, logprobs=logprobs)
-        self._on_all(TrainerWorker.begin_pass, model, loss)
+        assert POLICY in self._duties, "the trainer has no weights yet"
+        duties = self._duties_for(model)
+        reader = DatumChecker(duties[0].limits, self._count_image_tokens)
+        work = Pass(data, loss, self._setup, reader, sum(duty.reports for duty in duties), logprobs=logprobs)
+        self._on_all(TrainerWorker.begin_pass, loss)
         unanswered: deque[list[Pending[None]]] = deque()
         for start in range(0, work.rounds, _ROUNDS_IN_A_CALL):
             rounds = range(start, min(start + _ROUNDS_IN_A_CALL, work.rounds))
@@ -169,15 +179,17 @@ class Trainer:
                 self._workers.collect(unanswered.popleft())
         for calls in unanswered:
             self._workers.collect(calls)
-        self._end_pass(work)
+        self._end_pass(work, duties)
         return work
 
     def _send_rounds(self, work: Pass, rounds: range, model: str, loss: str | None) -> list[Pending[None]]:
-        calls, tp = [], self._setup.trainer.tp
+        calls, ranks_of_share = [], defaultdict(list)
+        for rank, duty in zip(self._ranks, self._duties[model], strict=True):
+            ranks_of_share[duty.share].append(rank)
         with self._sending:
-            for share in range(work.shares):
+            for share, ranks in ranks_of_share.items():
                 batches = [work.micro_batch(round_, share) for round_ in rounds]
-                for rank in self._ranks[share * tp : (share + 1) * tp]:
+                for rank in ranks:
                     if loss is None:
                         calls.append(rank.call(TrainerWorker.forward, model, batches))
                     else:
@@ -185,13 +197,14 @@ class Trainer:
                         calls.append(rank.call(TrainerWorker.forward_backward, model, batches, loss, logprobs))
         return calls
 
-    def _end_pass(self, work: Pass) -> None:
+    def _end_pass(self, work: Pass, duties: list[Duty]) -> None:
         """Gather the ranks' results. If the loss failed on any, what they have of a gradient is worthless."""
-        tp = self._setup.trainer.tp
-        calls = [rank.stream(TrainerWorker.end_pass, at % tp == 0) for at, rank in enumerate(self._ranks)]
+        calls = [
+            rank.stream(TrainerWorker.end_pass, duty.reports) for rank, duty in zip(self._ranks, duties, strict=True)
+        ]
         try:
             for call, result in self._workers.stream(calls):
-                work.add(calls.index(call) // tp, result)
+                work.add(duties[calls.index(call)].share, result)
         except (InputError, RunError) as error:
             if any(call.answer and call.answer.failure for call in calls):
                 self._on_all(TrainerWorker.drop_gradient)

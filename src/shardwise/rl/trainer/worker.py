@@ -15,9 +15,9 @@ from shardwise.base.memory import MemoryUse
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.model.parking import Parking
-from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, BatchOutcome, on_the_host
-from shardwise.rl.trainer.fsdp.backend import FrozenBackend, TrainedBackend
-from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, MicroBatch, ModelLimits, TrainerSetup
+from shardwise.rl.trainer.backend import POLICY, REFERENCE, Backend, BatchOutcome, Learner, on_the_host
+from shardwise.rl.trainer.fsdp.backend import TrainedBackend
+from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, Duty, MicroBatch, TrainerSetup
 from shardwise.weights import device, disk
 from shardwise.weights.checkpoint import adapter, values
 from shardwise.weights.checkpoint.background import PendingSave
@@ -42,8 +42,8 @@ class TrainerWorker:
             device.make_deterministic()
         self._setup, self._device, self._ip = setup, device.select(setup.device), addresses.own_ip()
         self._hosted = host_store(self._ip, setup.timeout) if setup.rank == 0 else None
-        self._policy: TrainedBackend | None = None
-        self._reference: FrozenBackend | None = None
+        self._policy: Learner | None = None
+        self._reference: Backend | None = None
         self._objectives: dict[str, Objective] = {}
         self._outcomes: list[BatchOutcome] = []  # of the pass under way
         self._publisher: Publisher | None = None
@@ -54,7 +54,7 @@ class TrainerWorker:
         self._parking = {part: Parking(tier, Path(setup.offload_folder)) for part in parts}
 
     @property
-    def policy(self) -> TrainedBackend:
+    def policy(self) -> Learner:
         assert self._policy
         return self._policy
 
@@ -79,30 +79,29 @@ class TrainerWorker:
         self._policy = TrainedBackend(setup)
 
     def load(self) -> None:
-        self.policy.sharded.load()
+        self.policy.load()
 
     def restore(self, path: str) -> Any:
         """Returns the checkpoint's `extra`, encoded."""
         self.policy.drop_gradient()
         extra = restore(path, check_first=False, **self._checkpoint_arguments())
-        if self.policy.sharded.adapters:
+        if self.policy.adapter_facts:
             extra.pop(adapter.EXTRA_KEY, None)
         return values.encode(extra, "extra")
 
-    def start(self) -> ModelLimits:
-        """Make the models ready to run, once the policy has its weights."""
-        packing = self._setup.model.packing
-        limits = self.policy.sharded.start(packing=packing)
-        if limits.obstacle and packing:
-            log.info("this model takes the plain path, with padded rows and no shared prompts: %s", limits.obstacle)
-        if self._setup.algorithm.kl_coef:
-            self._backend(REFERENCE)
-        return limits
+    def start(self, model: str) -> Duty:
+        """Make a model ready to run, once the policy has its weights. A frozen one is loaded first."""
+        if model == REFERENCE:
+            self._reference = self.policy.load_reference()
+        duty = self._backend(model).start()
+        if model == POLICY and self._setup.model.packing and (obstacle := duty.limits.obstacle):
+            log.info("this model takes the plain path, with padded rows and no shared prompts: %s", obstacle)
+        return duty
 
     def save(self, path: str, encoded_extra: Any, background: bool) -> None:
         extra = values.decode(encoded_extra)
-        if adapters := self.policy.sharded.adapters:
-            extra[adapter.EXTRA_KEY] = {**msgspec.to_builtins(adapters.facts), "base": self._setup.base}
+        if facts := self.policy.adapter_facts:
+            extra[adapter.EXTRA_KEY] = {**msgspec.to_builtins(facts), "base": self._setup.base}
         self._saving = save(path, extra=extra, background=background, **self._checkpoint_arguments())
 
     def finish_saving(self) -> None:
@@ -112,10 +111,9 @@ class TrainerWorker:
 
     def publish(self, address: str | None, mode: Mode, slots: Slots) -> str:
         """Rank 0 is given no address, and answers with the one for everyone else."""
-        policy = self.policy.sharded
-        dtype, parameters = policy.compute_dtype, dict(policy.trained.named_parameters())
+        policy = self.policy
         self._publisher = Publisher(
-            self.policy.state(),
+            policy.state(),
             address or self._setup.sync.url or addresses.join(self._ip, 0),
             mode=mode,
             dtype=ComputedIn(policy.staged_dtypes()),  # buffers stay exact
@@ -126,8 +124,8 @@ class TrainerWorker:
         )
         self._staged_on = self._device.type if slots == "device" else "host"
         if mode == "staged":
-            elements = sum(each.numel() for each in _shards(parameters.values()))
-            self._staged_bytes = SLOTS[mode] * dtype.itemsize * elements
+            elements = sum(each.numel() for each in policy.holdings().trained)
+            self._staged_bytes = SLOTS[mode] * policy.compute_dtype.itemsize * elements
         return self._publisher.own_address
 
     def unpublish(self) -> None:
@@ -140,22 +138,22 @@ class TrainerWorker:
         assert self._publisher
         with memory.rise() as risen:
             self._publisher.push(version)
-        for shard in _shards(self.policy.sharded.parameters):
-            disk.release(shard)
+        if self._setup.trainer.offload.params == "disk":
+            for shard in self.policy.holdings().trained:
+                disk.release(shard)
         return risen()
 
     def count_image_tokens(self, image: bytes, where: str) -> int:
         try:
-            return self.policy.sharded.count_image_tokens(image)
+            return self.policy.count_image_tokens(image)
         except (ValueError, OSError) as error:
             raise InputError(f"{where}: cannot use its image: {error}") from None
 
-    def begin_pass(self, model: str, loss: str | None) -> None:
-        """Load the model and the loss, if this is their first use."""
+    def begin_pass(self, loss: str | None) -> None:
+        """Load the loss, if this is its first use."""
         self._outcomes = []
         if loss is not None and loss not in self._objectives:
             self._objectives[loss] = Objective(loss, self._setup.algorithm)
-        self._backend(model)
 
     def forward(self, model: str, micro_batches: list[MicroBatch]) -> None:
         self._outcomes += map(BatchOutcome, self._backend(model).forward(micro_batches))
@@ -182,13 +180,13 @@ class TrainerWorker:
 
     def park(self, part: Part) -> None:
         """Take a part off the device. What an offload keeps off it anyway stays where it is."""
-        policy, offload = self.policy.sharded, self._setup.trainer.offload
+        policy, offload = self.policy.holdings(), self._setup.trainer.offload
         if part == "optimizer":
-            self._parking[part].park(self.policy.optimizer.moments(offloaded=False))
+            self._parking[part].park(policy.moments)
             if offload.params == "none":
-                self._parking["gradient"].park(_shards(p.grad for p in policy.parameters if p.grad is not None))
+                self._parking["gradient"].park(policy.gradients)
         else:
-            tensors = _shards(policy.model.parameters()) if offload.params == "none" else []
+            tensors = list(policy.weights) if offload.params == "none" else []
             if offload.reference == "none":
                 tensors += self._reference_shards()
             self._parking[part].park(tensors)
@@ -200,22 +198,18 @@ class TrainerWorker:
             self._parking["gradient"].unpark()
 
     def compute_dtype(self) -> str:
-        return device.dtype_name(self.policy.sharded.compute_dtype)
+        return device.dtype_name(self.policy.compute_dtype)
 
     def sketch_gradient(self) -> list[float]:
         return self.policy.sketch_gradient()
 
     def sketch_weights(self) -> list[float]:
-        policy = self.policy.sharded
-        return policy.totals([each.sum(dtype=torch.float64) for each in _shards(policy.parameters)]).tolist()
+        return self.policy.sketch_weights()
 
     def memory_holders(self) -> list[MemoryUse]:
         if self._policy is None:
             return []
-        policy, optimizer, offload = self._policy.sharded, self._policy.optimizer, self._setup.trainer.offload
-        weights, trained = _shards(policy.model.parameters()), _shards(policy.parameters)
-        reference = self._reference_shards()
-        buffers = [buffer for each in optimizer.buffers for buffer in each.values()]
+        policy, reference, offload = self._policy.holdings(), self._reference_shards(), self._setup.trainer.offload
 
         def holder(what: str, tier: str, tensors: Iterable[torch.Tensor], remedy: str) -> MemoryUse:
             return MemoryUse(
@@ -224,12 +218,12 @@ class TrainerWorker:
 
         gradient_tier = "none" if offload.params == "none" else "host"
         return [
-            holder("master weights", offload.params, weights, "trainer.offload.params, more trainer.ranks"),
-            holder("gradients, during a step", gradient_tier, trained, "more trainer.ranks"),
-            holder("moments", "none", optimizer.moments(offloaded=False), "trainer.offload.optimizer"),
-            holder("offloaded moments", offload.optimizer, optimizer.moments(offloaded=True), "more trainer.ranks"),
+            holder("master weights", offload.params, policy.weights, "trainer.offload.params, more trainer.ranks"),
+            holder("gradients, during a step", gradient_tier, policy.trained, "more trainer.ranks"),
+            holder("moments", "none", policy.moments, "trainer.offload.optimizer"),
+            holder("offloaded moments", offload.optimizer, policy.offloaded_moments, "more trainer.ranks"),
             holder("reference model", offload.reference, reference, "trainer.offload.reference, algorithm.kl_coef=0"),
-            holder("streaming buffers", "none", buffers, "trainer.offload.budget"),
+            holder("streaming buffers", "none", policy.buffers, "trainer.offload.budget"),
             MemoryUse("staged weights", self._staged_on, self._staged_bytes, "sync.slots, sync.mode=direct"),
         ]
 
@@ -241,16 +235,11 @@ class TrainerWorker:
     def _backend(self, name: str) -> Backend:
         if name == POLICY:
             return self.policy
-        assert name == REFERENCE
-        if self._reference is None:
-            self._reference = self.policy.load_reference()
+        assert name == REFERENCE and self._reference
         return self._reference
 
     def _reference_shards(self) -> list[torch.Tensor]:
-        """None under LoRA, where the reference has no weights of its own."""
-        if self._reference is None or self.policy.sharded.adapters:
-            return []
-        return _shards(self._reference.state().parameters())
+        return list(self._reference.holdings().weights) if self._reference else []
 
     def _checkpoint_arguments(self) -> dict[str, Any]:
         return {
@@ -259,8 +248,3 @@ class TrainerWorker:
             "budget": self._setup.budget,
             "timeout": self._setup.timeout,
         }
-
-
-def _shards(parameters: Iterable[Any]) -> list[torch.Tensor]:
-    """In the middle of a forward pass FSDP2 has put whole tensors in place of some."""
-    return [getattr(parameter, "_local_tensor", parameter).detach() for parameter in parameters]

@@ -1,9 +1,10 @@
 """The back end that computes with transformers' own models, sharded by FSDP2."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from shardwise.errors import InputError, ShardwiseError
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.algorithms.settings import SFT
-from shardwise.rl.trainer.backend import BatchOutcome
+from shardwise.rl.trainer.backend import BatchOutcome, Holdings
 from shardwise.rl.trainer.fsdp.models import FrozenModel, ShardedModel, TrainedModel
 from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
-from shardwise.rl.trainer.messages import MicroBatch, TrainerSetup
+from shardwise.rl.trainer.messages import Duty, MicroBatch, TrainerSetup
 from shardwise.weights import device
+from shardwise.weights.checkpoint.adapter import AdapterFacts
 
 _CLIP_EPSILON = 1e-6
 
@@ -26,17 +28,15 @@ _CLIP_EPSILON = 1e-6
 class FrozenBackend:
     """A model that is only read."""
 
-    def __init__(
-        self,
-        sharded: ShardedModel,
-        distribution: Distribution,
-        around_pass: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> None:
-        self.sharded, self._distribution, self._around_pass = sharded, distribution, around_pass
+    def __init__(self, sharded: ShardedModel, distribution: Distribution) -> None:
+        self.sharded, self._distribution = sharded, distribution
+
+    def start(self) -> Duty:
+        return self.sharded.start()
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
         run = self.sharded.forward
-        with self.sharded.frozen(), self._around_pass():
+        with self.sharded.frozen():
             return [run(run.collate(batch), self._distribution)[0] for batch in micro_batches]
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
@@ -48,6 +48,26 @@ class FrozenBackend:
     def state(self) -> nn.Module:
         model: nn.Module = self.sharded.model
         return model
+
+    def holdings(self) -> Holdings:
+        return Holdings(weights=_shards(self.sharded.model.parameters()))
+
+
+class BaseUnderAdapters(FrozenBackend):
+    """A started model with its adapters switched off. It holds nothing of its own."""
+
+    sharded: TrainedModel
+
+    def start(self) -> Duty:
+        return self.sharded.duty()
+
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+        assert self.sharded.adapters
+        with self.sharded.adapters.switched_off():
+            return super().forward(micro_batches)
+
+    def holdings(self) -> Holdings:
+        return Holdings()
 
 
 class TrainedBackend(FrozenBackend):
@@ -67,13 +87,22 @@ class TrainedBackend(FrozenBackend):
         self._has_gradient = False
         self._had_images = False  # in the data of that gradient
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.sharded.compute_dtype
+
+    @property
+    def adapter_facts(self) -> AdapterFacts | None:
+        return self.sharded.adapters.facts if self.sharded.adapters else None
+
+    def load(self) -> None:
+        self.sharded.load()
+
     def load_reference(self) -> FrozenBackend:
         """The model as it was before any training. Under LoRA it is this one, with its adapters switched off."""
         if self.sharded.adapters:
-            return FrozenBackend(self.sharded, self._distribution, self.sharded.adapters.switched_off)
-        reference = FrozenModel(self._setup, self._mesh)
-        reference.start(packing=self.sharded.forward.obstacle is None)
-        return FrozenBackend(reference, self._distribution)
+            return BaseUnderAdapters(self.sharded, self._distribution)
+        return FrozenBackend(FrozenModel(self._setup, self._mesh), self._distribution)
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
         """Nothing here waits for the device, so the host prepares a micro-batch while the one before it runs."""
@@ -100,6 +129,23 @@ class TrainedBackend(FrozenBackend):
     def state(self) -> nn.Module:
         return self.sharded.trained
 
+    def holdings(self) -> Holdings:
+        trained, optimizer = self.sharded.parameters, self.optimizer
+        return Holdings(
+            weights=_shards(self.sharded.model.parameters()),
+            trained=_shards(trained),
+            gradients=_shards(each.grad for each in trained if each.grad is not None),
+            moments=list(optimizer.moments(offloaded=False)),
+            offloaded_moments=list(optimizer.moments(offloaded=True)),
+            buffers=[buffer for each in optimizer.buffers for buffer in each.values()],
+        )
+
+    def staged_dtypes(self) -> dict[str, torch.dtype]:
+        return self.sharded.staged_dtypes()
+
+    def count_image_tokens(self, image: bytes) -> int:
+        return self.sharded.count_image_tokens(image)
+
     def drop_gradient(self) -> None:
         self.sharded.drop_gradient()
         self._has_gradient = self._had_images = False
@@ -120,6 +166,12 @@ class TrainedBackend(FrozenBackend):
         along = products(gradients, weights) / products(weights, weights).sqrt().clamp(min=1e-30)
         self.drop_gradient()
         return torch.cat([norms, along]).tolist()
+
+    def sketch_weights(self) -> list[float]:
+        """The sum of each trained parameter."""
+        return self.sharded.totals(
+            [each.sum(dtype=torch.float64) for each in _shards(self.sharded.parameters)]
+        ).tolist()
 
     def _finished_gradient(self) -> list[Tensor]:
         if not self._has_gradient:
@@ -143,6 +195,11 @@ class TrainedBackend(FrozenBackend):
         if micro_batch.pass_has_gradient:
             terms.loss.backward()
         return BatchOutcome(logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed)
+
+
+def _shards(parameters: Iterable[Any]) -> list[Tensor]:
+    """This rank's part of each. In the middle of a forward pass FSDP2 has put whole tensors in place of some."""
+    return [getattr(parameter, "_local_tensor", parameter).detach() for parameter in parameters]
 
 
 def _to_host(activation: Tensor) -> tuple[torch.device, Tensor]:

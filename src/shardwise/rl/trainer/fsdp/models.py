@@ -21,7 +21,7 @@ from shardwise.rl.trainer.fsdp import sharding, splitting
 from shardwise.rl.trainer.fsdp.forward import Forward
 from shardwise.rl.trainer.fsdp.precision import ExactParameters
 from shardwise.rl.trainer.fsdp.towers import Towers
-from shardwise.rl.trainer.messages import ModelLimits, TrainerSetup
+from shardwise.rl.trainer.messages import Duty, ModelLimits, TrainerSetup
 from shardwise.rl.trainer.settings import Tier
 from shardwise.weights import device
 from shardwise.weights.adapters.huggingface import compute_buffers
@@ -43,14 +43,20 @@ class ShardedModel:
         self._in_fp32 = fp32_parameters(setup.model.path, self.compute_dtype)
         self._vision = Vision(setup.model.path, setup.model.image_options)
 
-    def start(self, *, packing: bool) -> ModelLimits:
+    def start(self) -> Duty:
         """Make it ready to run, once the weights are there."""
+        packing = self._setup.model.packing
         self.forward = Forward(self.model, self._device, self.compute_dtype, self._vision, packing=packing)
         self.release()
+        return self.duty()
+
+    def duty(self) -> Duty:
+        """What data the started model takes, and which of it this rank."""
         text = self.model.config.get_text_config()
         context = self._setup.model.context or getattr(text, "max_position_embeddings", None)
         ids = self.model.get_input_embeddings().weight.shape[0]
-        return ModelLimits(ids, context, self.forward.obstacle, self._placeholders())
+        share, place = divmod(dist.get_rank(), self._setup.trainer.tp)
+        return Duty(ModelLimits(ids, context, self.forward.obstacle, self._placeholders()), share, reports=place == 0)
 
     def count_image_tokens(self, image: bytes) -> int:
         """How many tokens stand for an image."""
@@ -126,9 +132,9 @@ class TrainedModel(ShardedModel):
         else:
             load(self.model, self._setup.model.path, budget=self._setup.budget)
 
-    def start(self, *, packing: bool) -> ModelLimits:
+    def start(self) -> Duty:
         compute_buffers(self.model)
-        return super().start(packing=packing)
+        return super().start()
 
     def staged_dtypes(self) -> dict[str, torch.dtype]:
         """For each trained parameter, the dtype in which the model computes with it, and so publishes it."""
