@@ -18,6 +18,7 @@ from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES, SFT
 from shardwise.rl.data.settings import DATASET_PREFIX
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.builtin import BUILT_IN
+from shardwise.rl.trainer.megatron import checks as megatron_checks
 from shardwise.serving import checks as vllm_checks
 from shardwise.weights.store import is_url
 
@@ -62,6 +63,7 @@ def check_settings(config: Config) -> None:
     }
     if fault := next((message for message, found in faults.items() if found), None):
         raise InputError(fault)
+    megatron_checks.check_settings(trainer, config.lora)
     if generator.engine == "vllm":
         vllm_checks.check_settings(generator.engine_args, rollout.temperature, config.val.temperature)
     _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
@@ -139,6 +141,8 @@ def check_surroundings(config: Config) -> None:
         extras.require("math_verify", "math", "reward=math_verify")
     if config.lora.rank:
         extras.require("peft", "lora", "lora.rank")
+    if config.trainer.backend == "megatron":
+        extras.require("megatron", "megatron", "trainer.backend=megatron")
     if config.launch.backend == "ray":
         extras.require("ray", "ray", "launch.backend=ray")
     elif config.generator.engine == "vllm" and not config.generator.python:

@@ -46,8 +46,10 @@ class OffloadSettings(Section, frozen=True):
 
 
 class TrainerSettings(Section, frozen=True):
+    backend: Annotated[Literal["fsdp", "megatron"], doc("what trains the policy: FSDP2 or Megatron Core")] = "fsdp"
     ranks: Annotated[Count, doc("trainer processes in all")] = 1
     tp: Annotated[Count, doc("of those, how many split each layer's work between them")] = 1
+    pp: Annotated[Count, doc("pipeline stages, each with some of the layers; Megatron only")] = 1
     replicas: Annotated[Count, doc("hybrid sharding: how many equal sets of ranks each hold the whole model")] = 1
     micro_batch_tokens: Annotated[
         Count | None, doc("most tokens in one forward pass; by default 4096, and a longer sample goes alone")
