@@ -45,7 +45,12 @@ def read_dataset(source: str) -> tuple[list[tuple[str, Any]], list[Path]]:
             raise InputError(f"{name} has the splits {listed(list(dataset))}; name one, as in hf:{name}:{min(dataset)}")
         dataset = dataset[split]
     files = [Path(each["filename"]) for each in dataset.cache_files]
-    return _rows(source, dataset.with_format("arrow").iter(_ROWS_AT_ONCE), limits.MAX_FILE_BYTES), files
+    return rows_of_dataset(source, dataset), files
+
+
+def rows_of_dataset(name: str, dataset: Any) -> list[tuple[str, Any]]:
+    """Those of a `datasets.Dataset`, as they are stored."""
+    return _rows(name, dataset.with_format("arrow").iter(_ROWS_AT_ONCE), limits.MAX_FILE_BYTES)
 
 
 def _rows(name: str, batches: Iterable[Any], stored_bytes: int) -> list[tuple[str, Any]]:
