@@ -65,8 +65,8 @@ def tiny(tmp_path_factory):
 
     def folder(architecture="llama", **changes):
         path = root / "-".join([architecture, *(f"{key}{value}" for key, value in changes.items())])
-        if not path.exists() and architecture == "qwen2_5_vl":
-            models.save_tiny_vision(path)
+        if not path.exists() and architecture in models.WITH_VISION:
+            models.WITH_VISION[architecture](path)
         elif not path.exists():
             models.save_tiny(architecture, path, **changes)
         return path

@@ -30,6 +30,13 @@ _COMMON = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8},
+}
+_WITH_A_SHARED_EXPERT = {
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+}
 _SPECIFIC = {
     "deepseek_v3": {
         **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "first_k_dense_replace": 1},
@@ -57,7 +64,17 @@ _SPECIFIC = {
     "qwen2": {},
     "qwen3": {},
     "gemma": {},
-    "gemma2": {"sliding_window": 6, "final_logit_softcapping": 2.0},
+    "gemma2": {
+        **{"sliding_window": 6, "final_logit_softcapping": 2.0},
+        **{"attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 24},
+    },
+    "gemma3_text": {
+        **{"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 24}
+    },
+    "mistral": {"sliding_window": 6},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {**_DELTA_NET, **_WITH_A_SHARED_EXPERT},
+    "qwen3_next": {**_DELTA_NET, **_WITH_A_SHARED_EXPERT},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 6},
@@ -91,12 +108,20 @@ def config(architecture="llama", **changes):
 
 def build(architecture="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config(architecture, **changes))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
-                parameter.add_(0.1 * torch.randn_like(parameter))
-    return model.eval()
+    return _made_telling(transformers.AutoModelForCausalLM.from_config(config(architecture, **changes))).eval()
+
+
+@torch.no_grad()
+def _made_telling(model):
+    """Changes the initial values that would hide a fault."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        if name.endswith("linear_attn.A_log"):  # a state would fade within a token, which would hide a leak
+            parameter.copy_(torch.linspace(-6, -1, len(parameter)))
+        if name.endswith("linear_attn.conv1d.weight"):
+            parameter.mul_(6)
+    return model
 
 
 def save_tiny(architecture, folder, **changes):
@@ -170,3 +195,50 @@ def save_tiny_vision(folder):
     processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 140 * 140}
     processor |= {"image_mean": [0.5, 0.4, 0.4], "image_std": [0.3, 0.2, 0.3]}  # vLLM does not know the defaults
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def save_tiny_qwen3_5(folder):
+    """With its vision tower. An image has from 4 to 25 tokens."""
+    words = tokenizer()
+    words.add_tokens(VISION_TOKENS, special_tokens=True)
+    words.chat_template = VISION_TEMPLATE
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 64}
+    settings = transformers.Qwen3_5Config(
+        text_config={**_COMMON, **_DELTA_NET, "rope_parameters": rope},
+        vision_config={**tower, "patch_size": 14, "num_position_embeddings": 16, "initializer_range": 0.08},
+        **dict(zip(names, words.convert_tokens_to_ids(VISION_TOKENS), strict=True)),
+    )
+    torch.manual_seed(0)
+    _made_telling(transformers.Qwen3_5ForConditionalGeneration(settings)).save_pretrained(folder)
+    words.save_pretrained(folder)
+    processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 56 * 56, "max_pixels": 140 * 140}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def save_tiny_gemma3(folder):
+    """With its vision tower. An image has 9 tokens, which is more than the window."""
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    words = tokenizer()
+    words.add_tokens(list(marks.values()), special_tokens=True)
+    words.chat_template = VISION_TEMPLATE.replace("".join(VISION_TOKENS[at] for at in (0, 2, 1)), marks["boi_token"])
+    tower = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
+    settings = transformers.Gemma3Config(
+        text_config={**_COMMON, **_SPECIFIC["gemma3_text"]},
+        vision_config={**tower, "image_size": 42, "patch_size": 7, "vision_use_head": False},
+        mm_tokens_per_image=9,
+        **{f"{name}_index": words.convert_tokens_to_ids(mark) for name, mark in marks.items()},
+    )
+    torch.manual_seed(0)
+    model = _made_telling(transformers.Gemma3ForConditionalGeneration(settings))
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)  # it starts as 0
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", **marks)
+    processor = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 42, "width": 42}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    (folder / "processor_config.json").write_text(json.dumps({"image_seq_length": 9}))
+
+
+WITH_VISION = {"qwen2_5_vl": save_tiny_vision, "qwen3_5": save_tiny_qwen3_5, "gemma3": save_tiny_gemma3}
