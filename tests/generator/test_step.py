@@ -99,7 +99,8 @@ def worker_for(folder, batch=None, lora=None, **options):
     ids=["plain", "stops and banned ids", "top-k and top-p", "padded"],
 )
 def test_the_samples_are_those_of_version_0_1(tiny, architecture, batch, sampling, texts, logprob):
-    rollouts = from_worker(worker_for(tiny(architecture), batch, files=WeightFiles()), REQUESTS, sampling)
+    as_then = {"attn_logit_softcapping": 50.0, "query_pre_attn_scalar": 256} if architecture == "gemma2" else {}
+    rollouts = from_worker(worker_for(tiny(architecture, **as_then), batch, files=WeightFiles()), REQUESTS, sampling)
     assert "|".join(DECODE(each.response) for each in rollouts) == texts
     assert sum(sum(each.logprobs) for each in rollouts) == pytest.approx(logprob, abs=1e-3)
 
