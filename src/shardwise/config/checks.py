@@ -44,6 +44,10 @@ def check_settings(config: Config) -> None:
         "val.every is set, but data.val is not": config.val.every and not config.data.val,
         "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
         % (trainer.tp * trainer.replicas),
+        "trainer.ranks must be a multiple of trainer.tp times trainer.cp": trainer.ranks % (trainer.tp * trainer.cp),
+        "trainer.ranks must be a multiple of trainer.ep times trainer.replicas": trainer.ranks
+        % (trainer.ep * trainer.replicas),
+        "trainer.cp shares packed rows, so it needs model.packing": trainer.cp > 1 and not config.model.packing,
         "lora.rank cannot be combined with trainer.tp": config.lora.rank and trainer.tp > 1,
         "generator.tp and generator.engine_args need generator.engine=vllm": generator.engine != "vllm"
         and (generator.tp > 1 or generator.engine_args),

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import torch
 
+from shardwise.errors import InputError
 from shardwise.rl.model import audit
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
-from shardwise.rl.trainer.fsdp import splitting
+from shardwise.rl.trainer.fsdp.division import Division
 from shardwise.run.inputs import Inputs
 from shardwise.run.origin import is_resuming
 from shardwise.weights.checkpoint import safetensors
@@ -27,7 +28,8 @@ def examine_model(inputs: Inputs) -> Original | None:
         audit.report_unread_weights(folder, original, model)
     if config.lora.rank:
         Adapters(model, config.lora, torch.float32)
-    splitting.choose(model, config.trainer.tp)
+    if not Division(model, config.trainer).experts and config.trainer.ep > 1:
+        raise InputError(f"trainer.ep: this {model.config.model_type} model has no stacked experts to split")
     return original
 
 

@@ -49,10 +49,13 @@ class TrainerSettings(Section, frozen=True):
     backend: Annotated[Literal["fsdp", "megatron"], doc("what trains the policy: FSDP2 or Megatron Core")] = "fsdp"
     ranks: Annotated[Count, doc("trainer processes in all")] = 1
     tp: Annotated[Count, doc("of those, how many split each layer's work between them")] = 1
+    cp: Annotated[Count, doc("of those, how many share each packed row, so that a sample may outgrow a device")] = 1
+    ep: Annotated[Count, doc("of those, how many split each layer's experts, and send tokens to each other")] = 1
     pp: Annotated[Count, doc("pipeline stages, each with some of the layers; Megatron only")] = 1
     replicas: Annotated[Count, doc("hybrid sharding: how many equal sets of ranks each hold the whole model")] = 1
     micro_batch_tokens: Annotated[
-        Count | None, doc("most tokens in one forward pass; by default 4096, and a longer sample goes alone")
+        Count | None,
+        doc("most tokens in one forward pass; by default 4096 times `trainer.cp`, and a longer sample goes alone"),
     ] = None
     gradient_checkpointing: Annotated[bool, doc("compute each layer again in the backward pass, to save memory")] = True
     offload: OffloadSettings = OffloadSettings()
@@ -61,3 +64,18 @@ class TrainerSettings(Section, frozen=True):
     def mesh_shape(self) -> tuple[int, int, int]:
         """Replicas, FSDP shards and tensor-parallel ranks, in the order that ranks are numbered."""
         return self.replicas, self.ranks // (self.replicas * self.tp), self.tp
+
+    @property
+    def expert_mesh_shape(self) -> tuple[int, int, int]:
+        """The same ranks as they hold experts: replicas, FSDP shards and expert-parallel ranks."""
+        return self.replicas, self.ranks // (self.replicas * self.ep), self.ep
+
+    @property
+    def row_mesh_shape(self) -> tuple[int, int, int]:
+        """The same ranks as they take data: shares, context-parallel ranks and tensor-parallel ranks."""
+        return self.ranks // (self.cp * self.tp), self.cp, self.tp
+
+    @property
+    def most_tokens(self) -> int:
+        """In one micro-batch, over all the ranks that share it."""
+        return self.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS * self.cp

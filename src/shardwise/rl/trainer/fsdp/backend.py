@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.algorithms.settings import SFT
 from shardwise.rl.trainer.backend import BatchOutcome, Holdings
+from shardwise.rl.trainer.fsdp.mesh import build_meshes
 from shardwise.rl.trainer.fsdp.models import FrozenModel, ShardedModel, TrainedModel
 from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
 from shardwise.rl.trainer.messages import Duty, MicroBatch, TrainerSetup
@@ -77,10 +77,8 @@ class TrainedBackend(FrozenBackend):
 
     def __init__(self, setup: TrainerSetup) -> None:
         self._setup = setup
-        self._mesh = init_device_mesh(
-            device.current().type, setup.trainer.mesh_shape, mesh_dim_names=("replica", "shard", "tp")
-        )
-        super().__init__(TrainedModel(setup, self._mesh), setup.distribution)
+        self._meshes = build_meshes(setup.trainer)
+        super().__init__(TrainedModel(setup, self._meshes), setup.distribution)
         self.optimizer = StreamedAdamW(
             self.sharded.parameters, setup.optim, setup.trainer.offload, Path(setup.offload_folder)
         )
@@ -102,7 +100,7 @@ class TrainedBackend(FrozenBackend):
         """The model as it was before any training. Under LoRA it is this one, with its adapters switched off."""
         if self.sharded.adapters:
             return BaseUnderAdapters(self.sharded, self._distribution)
-        return FrozenBackend(FrozenModel(self._setup, self._mesh), self._distribution)
+        return FrozenBackend(FrozenModel(self._setup, self._meshes), self._distribution)
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
         """Nothing here waits for the device, so the host prepares a micro-batch while the one before it runs."""

@@ -1,102 +1,67 @@
 """From a micro-batch to the log-probabilities of its trained tokens."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.model import norms, packed
-from shardwise.rl.model.attention import RowAttention
-from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
+from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.records.arrays import Reals, as_ids
-from shardwise.rl.records.packing import Indices, Line, pack
-from shardwise.rl.trainer.messages import MicroBatch
-from shardwise.weights import device
+from shardwise.rl.trainer.fsdp import context
+from shardwise.rl.trainer.fsdp.collating import Collated, Collator
 from shardwise.weights.adapters.module import reshard
 
 LOGITS_AT_ONCE = 512  # tokens
 
+_Score = Callable[..., tuple[Tensor, Tensor]]  # from logits to log-probabilities and entropies
+
 log = logging.getLogger(__name__)
 
 
-class Collated(NamedTuple):
-    """A micro-batch on the device. From `positions` on, there is an entry for each trained token."""
-
-    inputs: dict[str, Any]
-    regimes: Regimes
-    computed: int  # tokens
-    positions: Tensor  # among the flattened inputs, of the token before it
-    targets: Tensor
-    sample: Tensor  # the datum that it belongs to
-    columns: dict[str, Tensor]
-
-
-class _Layout(NamedTuple):
-    inputs: dict[str, Any]
-    paths: list[Indices]  # for each line, where its tokens are among the flattened inputs
-    regimes: Indices  # broadcasts to [rows, tokens]
-
-
 class Forward:
-    def __init__(self, model: Any, on: torch.device, dtype: torch.dtype, vision: Vision, *, packing: bool) -> None:
-        """It runs the model, which must have its weights, on every rank."""
-        self._model, self._on, self._vision = model, on, vision
+    def __init__(
+        self,
+        model: Any,
+        on: torch.device,
+        dtype: torch.dtype,
+        vision: Vision,
+        *,
+        packing: bool,
+        row_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """It runs the model, which must have its weights, on every rank. Those of `row_group` share each row."""
+        self._model = model
         self._rotary = Rotary(model)
-        self._told_of_regimes = False
         self.fused_norms = norms.fuse(model, on, dtype)
         self.fuses_scores = scores.can_fuse(on, dtype)
         self._after_head = _learn_what_follows_the_head(model, on)
         self.obstacle = packed.switch_on(model, on, dtype) if packing else "model.packing is off"
-
-    def collate(self, batch: MicroBatch) -> Collated:
-        """Lay a micro-batch out, and move it to the device. An empty one gets a token, to join the collectives."""
-        entries = batch.entries
-        trained = [entry.trained() for entry in entries]
-        # A datum's regime goes by its whole length, as when transformers is given it alone.
-        lines = [entry.line()._replace(regime=self._rotary.regime(entry.length)) for entry in entries]
-        if "rollout_logprobs" in batch.columns:
-            self._warn_of_changed_regimes(lines, trained)
-        lines = lines or [Line((), as_ids([0]), regime=self._rotary.regime(1))]
-        layout = self._padded(lines) if self.obstacle else self._packed(lines, batch.images)
-        positions = [path[indices - 1] for path, indices in zip(layout.paths, trained, strict=False)]
-
-        def of_trained(name: str, dtype: type[np.number]) -> NDArray[Any]:
-            """A column that a datum lacks is NaN there."""
-            parts = [
-                entry.datum.read(name)[indices] if name in entry.datum else np.full(len(indices), np.nan)
-                for entry, indices in zip(entries, trained, strict=True)
-            ]
-            return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)
-
-        return Collated(
-            inputs=layout.inputs,
-            regimes=regimes_of(layout.regimes, self._on),
-            computed=layout.inputs["input_ids"].numel() if entries else 0,
-            positions=self._upload(np.concatenate([np.arange(0), *positions])),
-            targets=self._upload(of_trained("tokens", np.int64)),
-            sample=self._upload(np.arange(len(trained)).repeat([len(indices) for indices in trained])),
-            columns=self._upload_columns({name: of_trained(name, np.float32) for name in batch.columns}),
-        )
+        if row_group is not None:
+            context.try_out(model, self.obstacle, row_group, on, dtype)
+        self.collate = Collator(model, on, vision, self._rotary, packs=not self.obstacle, row_group=row_group)
 
     def __call__(
         self, batch: Collated, distribution: Distribution, *, train_entropy: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Each trained token's log-probability, and the entropy at its place."""
-        model, head = self._model, self._model.get_output_embeddings()
         score = partial(_score, distribution, train_entropy, self.fuses_scores)
-        self._rotary.regimes = batch.regimes
-        if (after_head := self._after_head) is None:
+        logprobs, entropies = self._scored(batch, score, batch.scored_here(batch.targets))
+        return batch.joined(logprobs), batch.joined(entropies)
+
+    def _scored(self, batch: Collated, score: _Score, *by_token: Tensor) -> tuple[Tensor, Tensor]:
+        """`score` gets the logits at some of `batch.positions`, and the same entries of each of `by_token`."""
+        model, head = self._model, self._model.get_output_embeddings()
+        if self._after_head is None:
             with packed.logits_only_at(model, batch.positions):
-                return score(model(**batch.inputs).logits[0], batch.targets)
+                return score(self._run(batch).logits[0], *by_token)
 
         hidden: list[Tensor] = []
 
@@ -104,57 +69,32 @@ class Forward:
             hidden.append(inputs[0].flatten(0, 1)[batch.positions])
             return inputs[0].detach()[:, :0]
 
-        def of_chunk(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            return score(after_head(head.forward(states)), targets)
+        def of_chunk(states: Tensor, *entries: Tensor) -> tuple[Tensor, Tensor]:
+            return self._of_states(states, lambda logits: score(logits, *entries))
 
         def in_chunks(*_: object) -> tuple[Tensor, Tensor]:
             """The last chunk's backward pass comes first, so only the others must be computed again."""
-            *first, last = zip(hidden[0].split(LOGITS_AT_ONCE), batch.targets.split(LOGITS_AT_ONCE), strict=True)
+            *first, last = zip(*(each.split(LOGITS_AT_ONCE) for each in (hidden[0], *by_token)), strict=True)
             parts = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in first]
             logprobs, entropies = zip(*parts, of_chunk(*last), strict=True)
             return torch.cat(logprobs), torch.cat(entropies)
 
         # Ahead of FSDP2's own hook, so the head is still gathered, and these are the outputs that it watches.
         with head.register_forward_pre_hook(withhold), model.register_forward_hook(in_chunks, prepend=True):
-            return model(**batch.inputs)  # type: ignore[no-any-return]
+            return self._run(batch)  # type: ignore[no-any-return]
 
-    def _packed(self, lines: list[Line], images: Mapping[str, bytes]) -> _Layout:
-        row = pack(lines)
-        inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
-        return _Layout(inputs | packed.attending(RowAttention(row, self._on)), row.paths, row.regimes()[None])
+    def _of_states(self, states: Tensor, score: _Score) -> tuple[Tensor, Tensor]:
+        """Score some tokens, from the last layer's states before them."""
+        assert self._after_head
+        return score(self._after_head(self._model.get_output_embeddings().forward(states)))
 
-    def _padded(self, lines: list[Line]) -> _Layout:
-        """A row for each line, padded on the right, where a causal model never looks."""
-        rows = np.zeros((len(lines), max(len(line.tokens) for line in lines)), np.int64)
-        for row, line in zip(rows, lines, strict=True):
-            row[: len(line.tokens)] = line.tokens
-        inputs = {"input_ids": self._upload(rows), "use_cache": False}
-        paths = list(np.arange(rows.size).reshape(rows.shape))
-        return _Layout(inputs, paths, np.array([[line.regime] for line in lines]))
-
-    def _upload(self, array: NDArray[Any]) -> Tensor:
-        return device.upload(torch.tensor(array), self._on)
-
-    def _upload_columns(self, columns: Mapping[str, Reals]) -> dict[str, Tensor]:
-        """All in one copy."""
-        if not columns:
-            return {}
-        # A CPU rounds a dot product by its alignment, and the released losses come from weights in the second row.
-        names = [name for name in columns if name != "weights"]
-        names.insert(1, "weights")
-        return dict(zip(names, self._upload(np.stack([columns[name] for name in names])), strict=True))
-
-    def _warn_of_changed_regimes(self, lines: list[Line], trained: list[Indices]) -> None:
-        for line, indices in zip(lines, trained, strict=True):
-            prompt_length = int(indices[0])
-            if line.regime != self._rotary.regime(prompt_length) and not self._told_of_regimes:
-                self._told_of_regimes = True
-                log.warning(
-                    "a sample grew past %d tokens, where this model's rotary frequencies change. It is trained with "
-                    "those of its whole length, and its first tokens were drawn with others, so logprob_gap will not "
-                    "be 0",
-                    self._rotary.longest_alike(prompt_length),
-                )
+    def _run(self, batch: Collated) -> Any:
+        """The model's output, for this rank's tokens."""
+        self._rotary.regimes = batch.regimes
+        if batch.shared and batch.shared.has_images:
+            with context.cutting_after_the_images(self._model, batch.shared.part):
+                return self._model(**batch.inputs)
+        return self._model(**batch.inputs)
 
 
 def _score(

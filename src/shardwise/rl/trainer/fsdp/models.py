@@ -10,15 +10,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.errors import listed
 from shardwise.rl.model.build import fp32_parameters, on_meta
 from shardwise.rl.model.files import has_vision
 from shardwise.rl.model.lora import Adapters, load_base
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.trainer.fsdp import sharding, splitting
+from shardwise.rl.trainer.fsdp import dispatch, sharding, splitting
+from shardwise.rl.trainer.fsdp.division import Division
 from shardwise.rl.trainer.fsdp.forward import Forward
+from shardwise.rl.trainer.fsdp.mesh import Meshes
 from shardwise.rl.trainer.fsdp.precision import ExactParameters
 from shardwise.rl.trainer.fsdp.towers import Towers
 from shardwise.rl.trainer.messages import Duty, ModelLimits, TrainerSetup
@@ -36,17 +37,20 @@ class ShardedModel:
 
     model: Any
     forward: Forward  # from `start` on
+    forward_class = Forward
 
-    def __init__(self, setup: TrainerSetup, mesh: DeviceMesh) -> None:
-        self._setup, self._mesh, self._device = setup, mesh, device.current()
+    def __init__(self, setup: TrainerSetup, meshes: Meshes) -> None:
+        self._setup, self._meshes, self._device = setup, meshes, device.current()
         self.compute_dtype = device.compute_dtype(setup.model.dtype, self._device)
         self._in_fp32 = fp32_parameters(setup.model.path, self.compute_dtype)
         self._vision = Vision(setup.model.path, setup.model.image_options)
 
     def start(self) -> Duty:
         """Make it ready to run, once the weights are there."""
-        packing = self._setup.model.packing
-        self.forward = Forward(self.model, self._device, self.compute_dtype, self._vision, packing=packing)
+        packing, row_group = self._setup.model.packing, self._meshes.row
+        self.forward = self.forward_class(
+            self.model, self._device, self.compute_dtype, self._vision, packing=packing, row_group=row_group
+        )
         self.release()
         return self.duty()
 
@@ -55,7 +59,7 @@ class ShardedModel:
         text = self.model.config.get_text_config()
         context = self._setup.model.context or getattr(text, "max_position_embeddings", None)
         ids = self.model.get_input_embeddings().weight.shape[0]
-        share, place = divmod(dist.get_rank(), self._setup.trainer.tp)
+        share, place = divmod(dist.get_rank(), self._setup.trainer.cp * self._setup.trainer.tp)
         return Duty(ModelLimits(ids, context, self.forward.obstacle, self._placeholders()), share, reports=place == 0)
 
     def count_image_tokens(self, image: bytes) -> int:
@@ -75,6 +79,9 @@ class ShardedModel:
         """Free what a finished pass has gathered in fp32."""
         self._exact.release()
 
+    def _on_meta(self, dtype: torch.dtype) -> Any:
+        return on_meta(self._setup.model.path, dtype)
+
     def _placeholders(self) -> tuple[int, ...]:
         config = self.model.config
         image_id = getattr(config, "image_token_id", None) if has_vision(config) else None
@@ -83,38 +90,41 @@ class ShardedModel:
     def _fp32_slots(self) -> list[ParameterPlace]:
         return [slot for name, slot in slots_of(self.model).items() if name in self._in_fp32]
 
-    def _lay_out(self, splits: splitting.Splits, tier: Tier, fp32_slots: list[ParameterPlace]) -> None:
-        splitting.split(self.model, splits, self._mesh["tp"])
-        mesh = self._mesh["replica", "shard"] if self._setup.trainer.replicas > 1 else self._mesh["shard"]
-        sharding.shard(self.model, mesh, self.compute_dtype, tier, Path(self._setup.offload_folder))
+    def _lay_out(self, tier: Tier, fp32_slots: list[ParameterPlace]) -> None:
+        """Divide the model, which is on the meta device, and give this rank's shards their memory."""
+        self._division = Division(self.model, self._setup.trainer)
+        splitting.split(self.model, self._division.splits, self._meshes.dense["tp"])
+        experts = [self.model.get_submodule(path) for path in self._division.experts]
+        for module in experts:
+            dispatch.split(module, self._meshes)
+        sharding.shard(self.model, experts, self._meshes, self.compute_dtype, tier, Path(self._setup.offload_folder))
         self._exact = ExactParameters(self.model, fp32_slots, self._device)
 
 
 class FrozenModel(ShardedModel):
     """The model as its own files have it, in the dtype that it computes in."""
 
-    def __init__(self, setup: TrainerSetup, mesh: DeviceMesh) -> None:
-        super().__init__(setup, mesh)
-        self.model = on_meta(setup.model.path, self.compute_dtype).requires_grad_(False)
-        splits = splitting.choose(self.model, setup.trainer.tp)
-        self._lay_out(splits, setup.trainer.offload.reference, self._fp32_slots())
+    def __init__(self, setup: TrainerSetup, meshes: Meshes) -> None:
+        super().__init__(setup, meshes)
+        self.model = self._on_meta(self.compute_dtype).requires_grad_(False)
+        self._lay_out(setup.trainer.offload.reference, self._fp32_slots())
         load(self.model, setup.model.path, budget=setup.budget)
 
 
 class TrainedModel(ShardedModel):
     """What is trained of it is left to be loaded or restored. A base under adapters comes from the model's files."""
 
-    def __init__(self, setup: TrainerSetup, mesh: DeviceMesh) -> None:
-        super().__init__(setup, mesh)
-        self.model = on_meta(setup.model.path, self.compute_dtype if setup.lora.rank else torch.float32)
+    def __init__(self, setup: TrainerSetup, meshes: Meshes) -> None:
+        super().__init__(setup, meshes)
+        self.model = self._on_meta(self.compute_dtype if setup.lora.rank else torch.float32)
         fp32_slots = self._fp32_slots()  # before the adapters change the names
         self.adapters = Adapters(self.model, setup.lora, torch.float32) if setup.lora.rank else None
-        splits = splitting.choose(self.model, setup.trainer.tp)
-        if whole := sorted({path.rpartition(".")[2] for path in splits.whole}):
-            log.warning("trainer.tp cannot split each layer's %s, so every rank computes all of it", listed(whole))
         if setup.trainer.gradient_checkpointing:
             sharding.checkpoint_activations(self.model)
-        self._lay_out(splits, setup.trainer.offload.params, fp32_slots)
+        self._lay_out(setup.trainer.offload.params, fp32_slots)
+        splits = self._division.splits
+        if whole := sorted({path.rpartition(".")[2] for path in splits.whole}):
+            log.warning("trainer.tp cannot split each layer's %s, so every rank computes all of it", listed(whole))
         if self.adapters:
             load_base(self.model, setup.model.path, setup.budget)
 
@@ -122,8 +132,8 @@ class TrainedModel(ShardedModel):
         self.trained: nn.Module = self.adapters or self.model
         named = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.parameters: list[Any] = list(named.values())
-        dims, (replicas, _, tp) = splits.dims(self.model), setup.trainer.mesh_shape
-        self._copies = torch.tensor([replicas * (1 if name in dims else tp) for name in named], device=self._device)
+        copies = [self._division.copies(name, each.shape) for name, each in named.items()]
+        self._copies = torch.tensor(copies, device=self._device)
         self._per_head = [each for name, each in named.items() if name.rpartition(".")[0] in splits.per_head]
 
     def load(self) -> None:
@@ -155,7 +165,7 @@ class TrainedModel(ShardedModel):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         for parameter in self._per_head:
-            dist.all_reduce(parameter.grad._local_tensor, group=self._mesh.get_group("tp"))
+            dist.all_reduce(parameter.grad._local_tensor, group=self._meshes.dense.get_group("tp"))
         shards = [parameter.grad._local_tensor for parameter in self.parameters]
         for parameter in unreached:
             parameter.grad = None

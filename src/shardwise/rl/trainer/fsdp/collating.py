@@ -1,0 +1,166 @@
+"""From a micro-batch to tensors on the device: the model's arguments, and what a loss needs of each trained token."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardwise.rl.model import packed
+from shardwise.rl.model.attention import RowAttention
+from shardwise.rl.model.collectives import sum_value
+from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
+from shardwise.rl.model.row_parts import RowPart
+from shardwise.rl.model.vision import Vision
+from shardwise.rl.records.arrays import Reals, as_ids
+from shardwise.rl.records.packing import Indices, Line, pack
+from shardwise.rl.trainer.fsdp import context
+from shardwise.rl.trainer.messages import MicroBatch
+from shardwise.weights import device
+
+log = logging.getLogger(__name__)
+
+
+class SharedRow(NamedTuple):
+    """What falls to this rank of a micro-batch, with `trainer.cp`."""
+
+    part: RowPart
+    scored: Tensor  # among the trained tokens, those that a token of the part predicts
+    has_images: bool  # then the model's arguments are still those of the whole row
+
+
+class Collated(NamedTuple):
+    """A micro-batch on the device. From `targets` on, there is an entry for each trained token."""
+
+    inputs: dict[str, Any]
+    regimes: Regimes
+    computed: int  # tokens
+    shared: SharedRow | None
+    positions: Tensor  # for each trained token that this rank scores, the one before it among its flattened inputs
+    targets: Tensor
+    sample: Tensor  # the datum that it belongs to
+    columns: dict[str, Tensor]
+
+    def scored_here(self, values: Tensor) -> Tensor:
+        """Of an entry for each trained token, those that go with `positions`."""
+        return values[self.shared.scored] if self.shared else values
+
+    def joined(self, values: Tensor) -> Tensor:
+        """From an entry for each of `positions` to one for each trained token.
+
+        So all ranks that share a row compute the whole loss, whatever it is, and each gets its own tokens' gradient.
+        """
+        if not self.shared:
+            return values
+        spread = values.new_zeros((len(self.targets), *values.shape[1:])).index_put((self.shared.scored,), values)
+        return sum_value(spread, self.shared.part.group)
+
+
+class _Layout(NamedTuple):
+    inputs: dict[str, Any]
+    shape: tuple[int, int]  # rows and tokens, over all ranks that share them
+    paths: list[Indices]  # for each line, where its tokens are among those, flattened
+    regimes: Indices  # broadcasts to this rank's [rows, tokens]
+    part: RowPart | None = None
+
+
+class Collator:
+    def __init__(
+        self,
+        model: Any,
+        on: torch.device,
+        vision: Vision,
+        rotary: Rotary,
+        *,
+        packs: bool,
+        row_group: dist.ProcessGroup | None,
+    ) -> None:
+        self._model, self._on, self._vision, self._rotary = model, on, vision, rotary
+        self._packs, self._row_group = packs, row_group
+        self._told_of_regimes = False
+
+    def __call__(self, batch: MicroBatch) -> Collated:
+        """Lay a micro-batch out, and move it to the device. An empty one gets a token, to join the collectives."""
+        entries = batch.entries
+        trained = [entry.trained() for entry in entries]
+        # A datum's regime goes by its whole length, as when transformers is given it alone.
+        lines = [entry.line()._replace(regime=self._rotary.regime(entry.length)) for entry in entries]
+        if "rollout_logprobs" in batch.columns:
+            self._warn_of_changed_regimes(lines, trained)
+        lines = lines or [Line((), as_ids([0]), regime=self._rotary.regime(1))]
+        layout = self._packed(lines, batch.images) if self._packs else self._padded(lines)
+        by_line = [path[indices - 1] for path, indices in zip(layout.paths, trained, strict=False)]
+        positions, shared = np.concatenate([np.arange(0), *by_line]), None
+        if part := layout.part:
+            scored = np.flatnonzero((positions >= part.start) & (positions < part.start + part.length))
+            positions = positions[scored] - part.start
+            shared = SharedRow(part, self._upload(scored), any(line.images for line in lines))
+
+        def of_trained(name: str, dtype: type[np.number]) -> NDArray[Any]:
+            """A column that a datum lacks is NaN there."""
+            parts = [
+                entry.datum.read(name)[indices] if name in entry.datum else np.full(len(indices), np.nan)
+                for entry, indices in zip(entries, trained, strict=True)
+            ]
+            return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)
+
+        return Collated(
+            inputs=layout.inputs,
+            regimes=regimes_of(layout.regimes, self._on),
+            computed=layout.shape[0] * layout.shape[1] if entries else 0,
+            shared=shared,
+            positions=self._upload(positions),
+            targets=self._upload(of_trained("tokens", np.int64)),
+            sample=self._upload(np.arange(len(trained)).repeat([len(indices) for indices in trained])),
+            columns=self._upload_columns({name: of_trained(name, np.float32) for name in batch.columns}),
+        )
+
+    def _packed(self, lines: list[Line], images: Mapping[str, bytes]) -> _Layout:
+        row = pack(lines)
+        inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
+        shape, regimes = (1, len(row.tokens)), row.regimes()[None]
+        if self._row_group is None:
+            return _Layout(inputs | packed.attending(RowAttention(row, self._on)), shape, row.paths, regimes)
+        part = RowPart(len(row.tokens), self._row_group)
+        if not any(line.images for line in lines):
+            inputs = context.own_inputs(inputs, part)
+        regimes = part.own(torch.from_numpy(regimes), 1).numpy()
+        return _Layout(inputs | context.attending(row, part, self._on), shape, row.paths, regimes, part)
+
+    def _padded(self, lines: list[Line]) -> _Layout:
+        """A row for each line, padded on the right, where a causal model never looks."""
+        shape = len(lines), max(len(line.tokens) for line in lines)
+        rows = np.zeros(shape, np.int64)
+        for row, line in zip(rows, lines, strict=True):
+            row[: len(line.tokens)] = line.tokens
+        inputs = {"input_ids": self._upload(rows), "use_cache": False}
+        paths = list(np.arange(rows.size).reshape(shape))
+        return _Layout(inputs, shape, paths, np.array([[line.regime] for line in lines]))
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return device.upload(torch.tensor(array), self._on)
+
+    def _upload_columns(self, columns: Mapping[str, Reals]) -> dict[str, Tensor]:
+        """All in one copy."""
+        if not columns:
+            return {}
+        # A CPU rounds a dot product by its alignment, and the released losses come from weights in the second row.
+        names = [name for name in columns if name != "weights"]
+        names.insert(1, "weights")
+        return dict(zip(names, self._upload(np.stack([columns[name] for name in names])), strict=True))
+
+    def _warn_of_changed_regimes(self, lines: list[Line], trained: list[Indices]) -> None:
+        for line, indices in zip(lines, trained, strict=True):
+            prompt_length = int(indices[0])
+            if line.regime != self._rotary.regime(prompt_length) and not self._told_of_regimes:
+                self._told_of_regimes = True
+                log.warning(
+                    "a sample grew past %d tokens, where this model's rotary frequencies change. It is trained with "
+                    "those of its whole length, and its first tokens were drawn with others, so logprob_gap will not "
+                    "be 0",
+                    self._rotary.longest_alike(prompt_length),
+                )
