@@ -78,7 +78,7 @@ def learner_for(
     **trainer,
 ):
     model = ModelSettings(str(folder), dtype, packing=packing)
-    settings = TrainerSettings(dist.get_world_size(), **trainer)
+    settings = TrainerSettings(ranks=dist.get_world_size(), **trainer)
     optim = OptimSettings(max_grad_norm=max_grad_norm, weight_decay=weight_decay)
     setup = TrainerSetup(model, settings, optim, algorithm, LoraSettings(lora), distribution, str(folder), 1 << 20)
     return OwnRank(setup)
