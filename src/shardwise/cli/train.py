@@ -29,5 +29,6 @@ def run(options: argparse.Namespace) -> None:
 
 
 def run_config(config: Config) -> None:
-    for name, value in api.start(config).items():
-        notices.result(f"{name}: {printable(str(value))}")
+    if summary := api.start(config):
+        for name, value in summary.printed().items():
+            notices.result(f"{name}: {printable(str(value))}")

@@ -1,5 +1,6 @@
 """A run's metrics, on their way to the run folder, the terminal, the trackers and the report."""
 
+import json
 import logging
 import math
 import time
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 from shardwise.base.memory import Peak
 from shardwise.errors import RunError
-from shardwise.journal.folder import HIGHLIGHTS, METRICS, VALIDATION, Line, RunFolder
+from shardwise.journal.folder import HIGHLIGHTS, METRICS, VALIDATION, Line, RunFolder, encode_line
 from shardwise.journal.progress import Display
 from shardwise.journal.report import highlights, write_report
 from shardwise.journal.trackers import Trackers
@@ -24,6 +25,7 @@ class Journal:
     def __init__(self, folder: RunFolder, trackers: Trackers, steps: int) -> None:
         self.folder, self._display, self._trackers = folder, Display(steps), trackers
         self.take_peak: Callable[[], Peak] = Peak
+        self.after_line: Callable[[Line], None] | None = None  # gets a copy, as the file has it
         self.validated: dict[int, float] = {}  # by step, how good the validation was
         self.lines_written = 0
         self._line: Line = {}
@@ -74,6 +76,8 @@ class Journal:
                 self.lines_written += 1
                 self._display.step(line)
                 self._trackers.log(line)
+        if self.after_line:
+            self.after_line(json.loads(encode_line(line)))
         if (started := time.monotonic()) > self._next_report:
             write_report(self.folder)
             self._next_report = started + max(_REPORT_SECONDS, (time.monotonic() - started) / _REPORT_SHARE)

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardwise.base import plugins
+from shardwise.base import plugins, portable
 from shardwise.config import schema
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
@@ -18,10 +19,12 @@ from shardwise.rl.algorithms.objective import is_built_in
 from shardwise.rl.workers.preemption import PreemptedError, Preemption
 from shardwise.rl.workers.workers import WorkerLostError
 from shardwise.run import loop, origin, sft
+from shardwise.run.callback import Callback, CallbackEndedRunError, show
 from shardwise.run.inputs import Inputs
 from shardwise.run.phases import Run
 from shardwise.run.preflight import examine_model
 from shardwise.run.session import BaseSession
+from shardwise.run.summary import Summary
 from shardwise.run.team import Hooks, Team
 from shardwise.run.workplace import Workplace, open_user_code, open_workplace
 
@@ -45,12 +48,13 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
             yield {"prompt": text, "answer": example.answer}
 
 
-def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, Any]:
+def drive(config: Config, inputs: Inputs, preemption: Preemption, callback: Callback | None) -> Summary:
     """Train, and return a summary."""
     estimator = _load_algorithm(config)
     with open_workplace(config, inputs) as workplace:
         trackers = Trackers(workplace.folder, config.run, schema.nest(schema.flatten(config)))
         with Journal(workplace.folder, trackers, inputs.steps).open() as journal:
+            journal.after_line = partial(show, callback) if callback else None
             restarts, most = 0, config.launch.restarts
             while True:
                 try:
@@ -65,18 +69,20 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption) -> dict[str, A
 def _load_algorithm(config: Config) -> Estimator:
     """The advantage's function. A loss of the user's own is only tried, as the trainer loads it itself."""
     if not is_built_in(config.algorithm.loss):
-        plugins.load("algorithm.loss", config.algorithm.loss)
+        loss = plugins.load("algorithm.loss", config.algorithm.loss)
+        if config.algorithm.loss in plugins.passed_from_python:
+            portable.describe("loss", loss)
     return ESTIMATORS.get(config.algorithm.advantage) or plugins.load("algorithm.advantage", config.algorithm.advantage)
 
 
-def _train(workplace: Workplace, estimator: Estimator, journal: Journal, preemption: Preemption) -> dict[str, Any]:
+def _train(workplace: Workplace, estimator: Estimator, journal: Journal, preemption: Preemption) -> Summary:
     """One session, from the newest checkpoint to the last step."""
     with closing(Team(workplace, Hooks(preemption.check, journal.timed, lockstep=True))) as team:
         session = BaseSession(workplace, team)
         journal.take_peak = team.workers.take_peak
         run = Run(workplace, session, estimator, journal, preemption)
         try:
-            loop.train(run)
+            _loop_until_ended(run)
         except PreemptedError as error:
             team.stop_sampling()  # the generator may be in the middle of a long batch
             if run.finished:
@@ -88,10 +94,27 @@ def _train(workplace: Workplace, estimator: Estimator, journal: Journal, preempt
     return _summary(workplace, run.finished)
 
 
-def _summary(workplace: Workplace, steps: int) -> dict[str, Any]:
-    summary = {"run": workplace.config.run.dir, "checkpoint": workplace.checkpoints.path(steps), "steps": steps}
-    name, key = ("reward", "reward/mean") if workplace.inputs.samples else ("loss", "loss")
-    for label, file, metric in ((name, METRICS, key), (f"validation {name}", VALIDATION, f"val/{key}")):
-        if values := [line[metric] for line in workplace.folder.lines(file) if line.get(metric) is not None]:
-            summary[label] = f"{values[0]:.3f} -> {values[-1]:.3f}"
-    return summary
+def _loop_until_ended(run: Run) -> None:
+    """A step at which a callback ends the run becomes its last. If the callback failed, that step is still saved."""
+    try:
+        loop.train(run)
+    except CallbackEndedRunError as ending:
+        if ending.failure:
+            run.save()
+            ending.failure.add_note(f"shardwise.train's callback raised this. Step {run.finished} is saved.")
+            raise ending.failure from ending.failure.__cause__
+        run.steps = run.finished
+        run.validate_if_due(run.finished)
+
+
+def _summary(workplace: Workplace, steps: int) -> Summary:
+    inputs, folder = workplace.inputs, workplace.folder
+    return Summary(
+        workplace.config.run.dir,
+        workplace.checkpoints.path(steps),
+        steps,
+        folder.lines(METRICS),
+        folder.lines(VALIDATION),
+        inputs.samples,
+        stopped=steps < inputs.steps,
+    )
