@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -84,6 +84,16 @@ def are_functions(value: object) -> bool:
 def are_factories(value: object) -> bool:
     """Whether it is a class or a function, or a mapping of names to them."""
     return callable(value) or (isinstance(value, dict) and are_functions(list(value.values())))
+
+
+def are_rows(value: object) -> bool:
+    """Whether it is a dataset, or a list with a mapping in it. A list of texts names files."""
+    return is_dataset(value) or (isinstance(value, list | tuple) and any(isinstance(row, Mapping) for row in value))
+
+
+def is_dataset(value: object) -> bool:
+    """Whether it is a `datasets.Dataset`. It is told without importing that extra."""
+    return any(kind.__module__ == "datasets.arrow_dataset" for kind in type(value).__mro__)
 
 
 def describe_failure(error: BaseException) -> str:

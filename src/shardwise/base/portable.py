@@ -107,7 +107,7 @@ class _Describer:
             return imported
         if isinstance(value, FunctionType):
             return self._defined(value)
-        raise self._refusal(f"{role} a {type(value).__name__}")
+        raise self._refusal(f"{role} a value of type {type(value).__name__}")
 
     def _defined(self, function: FunctionType) -> Defined:
         if function not in self._indices:

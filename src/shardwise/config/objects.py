@@ -2,12 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardwise.base import plugins
 from shardwise.errors import InputError
-from shardwise.rl.data import passed
 
 
 class _Argument(NamedTuple):
@@ -19,17 +18,29 @@ class _Argument(NamedTuple):
     otherwise: str  # what only the config can name
 
 
+def _are_rewards(value: object) -> bool:
+    """A list may mix functions with the texts that name rewards in a config."""
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and all(callable(each) or isinstance(each, str) for each in value)
+    return callable(value)
+
+
+def _are_tools(value: object) -> bool:
+    return callable(value) or (isinstance(value, list | tuple) and all(map(callable, value)))
+
+
 _ROWS = "a datasets.Dataset (one split) or a list of mappings"
 _ARGUMENTS = {
-    "data": _Argument("data.train", passed.are_rows, _ROWS, "a file"),
-    "val": _Argument("data.val", passed.are_rows, _ROWS, "a file"),
-    "reward": _Argument("reward", plugins.are_functions, "a function", "a built-in reward"),
+    "data": _Argument("data.train", plugins.are_rows, _ROWS, "a file"),
+    "val": _Argument("data.val", plugins.are_rows, _ROWS, "a file"),
+    "reward": _Argument("reward", _are_rewards, "a function, or a list of rewards", "one built-in reward"),
     "loss": _Argument("algorithm.loss", callable, "a function", "a built-in loss"),
-    "tools": _Argument("agent.tools", plugins.are_functions, "functions", "a file.py:function"),
+    "tools": _Argument("agent.tools", _are_tools, "functions", "a file.py:function"),
     "environment": _Argument("agent.environment", plugins.are_factories, "a class", "a file.py:Class"),
     "rollout": _Argument("agent.rollout", callable, "a function", "a file.py:function"),
 }
 _NAME_OF_KEY = {argument.key: name for name, argument in _ARGUMENTS.items()}
+_OF_A_SOURCE = re.compile(r"^sources\.([^.]+)\.")
 
 
 class PassedObjects:
@@ -45,7 +56,7 @@ class PassedObjects:
             if value is None:
                 continue
             argument = _ARGUMENTS[name]
-            if not (argument.fits(value) or (name == "tools" and value in ([], ()))):
+            if not argument.fits(value):
                 raise InputError(
                     f"{name}= takes {argument.takes}, not {value!r:.80}; {argument.otherwise} is named in the config"
                 )
@@ -61,14 +72,16 @@ class PassedObjects:
             del plugins.passed_from_python[self._names.pop()]
 
     def _named(self, key: str, value: Any) -> Any:
-        if isinstance(value, Mapping) and any(each.startswith(f"{key}.") for each in _NAME_OF_KEY):
-            return self.with_names(value, f"{key}.")
-        if key == "agent.tools" and isinstance(value, list | tuple):
-            return [self._named(key, tool) for tool in value]
-        if key not in _NAME_OF_KEY or not _ARGUMENTS[_NAME_OF_KEY[key]].fits(value):
+        name = _NAME_OF_KEY.get(_OF_A_SOURCE.sub("", key))
+        if name is None:
+            return self.with_names(value, f"{key}.") if isinstance(value, Mapping) and _is_section(key) else value
+        if isinstance(value, list | tuple) and (name == "tools" or (name == "reward" and _has_text(value))):
+            return [self._keep(each, plugins.name_of(each)) if callable(each) else each for each in value]
+        if not _ARGUMENTS[name].fits(value):
             return value
-        if key.startswith("data."):
-            return [self._keep(value, _NAME_OF_KEY[key])]
+        if name in ("data", "val"):
+            source = _OF_A_SOURCE.match(key)
+            return [self._keep(value, f"{source[1]} {name}" if source else name)]
         parts = value if isinstance(value, list | tuple) else [value]
         return self._keep(value, "+".join(map(plugins.name_of, parts)))
 
@@ -80,3 +93,13 @@ class PassedObjects:
         plugins.passed_from_python[name] = value
         self._names.append(name)
         return name
+
+
+def _has_text(values: Iterable[object]) -> bool:
+    return any(isinstance(each, str) for each in values)
+
+
+def _is_section(key: str) -> bool:
+    """Whether objects may lie under it."""
+    within = _OF_A_SOURCE.sub("", f"{key}.")
+    return key == "sources" or any(each.startswith(within) for each in _NAME_OF_KEY)

@@ -19,26 +19,16 @@ class PassedRows(NamedTuple):
     format: Literal["json", "arrow"]
 
 
-def are_rows(value: object) -> bool:
-    """Whether it is a dataset, or a list with a mapping in it. A list of texts names files."""
-    return _is_dataset(value) or (isinstance(value, list | tuple) and any(isinstance(row, Mapping) for row in value))
-
-
 def read_passed(name: str) -> PassedRows:
     """A copy of the rows that a config knows as `name`, in plain values."""
     given = plugins.passed_from_python[name]
     # A transform runs only as a dataset's rows are taken one by one.
-    stored = _is_dataset(given) and given.format["type"] != "custom"
+    stored = plugins.is_dataset(given) and given.format["type"] != "custom"
     rows = arrow.rows_of_dataset(name, given) if stored else _copied(name, given)
     digest = xxhash.xxh3_64()
     for _, row in rows:
         digest.update(repr(row).encode(errors="backslashreplace"))
     return PassedRows(rows, digest.hexdigest(), "arrow" if stored else "json")
-
-
-def _is_dataset(value: object) -> bool:
-    """Told without importing `datasets`, which is an extra."""
-    return any(kind.__module__ == "datasets.arrow_dataset" for kind in type(value).__mro__)
 
 
 def _copied(name: str, given: Sequence[Any]) -> list[tuple[str, Any]]:
