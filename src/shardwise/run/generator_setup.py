@@ -52,6 +52,7 @@ def start_generator(
         shares=arrangement.shares,
         deterministic=config.run.deterministic,
         memory=arrangement.generator_memory,
+        records_routing=config.trainer.replay_routing and not from_files,
     )
     generator = Generator(workers, setup, placement, config.launch.timeout, ahead=bool(config.rollout.ahead))
     if from_files:

@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
 from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.algorithms.settings import SFT
+from shardwise.rl.model import routing
+from shardwise.rl.model.build import on_meta
 from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.ranks import Trainer
@@ -39,5 +42,6 @@ def start_trainer(
         deterministic=config.run.deterministic,
         base=config.model.path,
         sync=config.sync,
+        routing=routing.examine(on_meta(model_folder, torch.bfloat16)) if config.trainer.replay_routing else None,
     )
     return Trainer(workers, setup, placement, beside_generator=bool(config.rollout.ahead))

@@ -186,4 +186,4 @@ class Episode:
 def _request(prompt: Node, seed: int, sampling: Sampling) -> Request:
     path = prompt.path()
     pictures = tuple(picture for node in path for picture in node.images)
-    return Request(np.concatenate([node.tokens for node in path]), seed, sampling, pictures)
+    return Request(np.concatenate([node.tokens for node in path]), seed, sampling, pictures, prompt.replied_up_to())

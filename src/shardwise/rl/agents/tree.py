@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.rl.records.arrays import Ids, as_ids
+from shardwise.rl.records.choices import Experts
 from shardwise.rl.records.requests import Response
 from shardwise.rl.records.trajectory import Span, add_reply
 
@@ -25,6 +26,10 @@ class Node:
         while (parent := nodes[-1].parent) is not None:
             nodes.append(parent)
         return nodes[::-1]
+
+    def replied_up_to(self) -> int:
+        """Where the last reply on its path ends; 0 if there is none."""
+        return max((node.end for node in self.path() if node.response), default=0)
 
 
 class Tree:
@@ -74,7 +79,7 @@ class Tree:
             for node in reply.path():
                 if node not in last_span:
                     if node.response is None:
-                        spans.append(Span(parent, turn, node.tokens, images=node.images))
+                        spans.append(Span(parent, turn, node.tokens, None, None, _experts(node, reply), node.images))
                     else:
                         assert parent is not None
                         add_reply(spans, parent, turn, node.response)
@@ -86,6 +91,15 @@ class Tree:
         assert node.parent
         self._children[node.parent].append(node)
         return node
+
+
+def _experts(given: Node, reply: Node) -> Experts | None:
+    """Those of a part of a reply's prompt that no earlier reply has read."""
+    assert reply.response and reply.parent
+    if (experts := reply.response.prompt_experts) is None:
+        return None
+    stop = len(experts) - (reply.parent.end - given.end)
+    return experts[stop - len(given.tokens) : stop]
 
 
 def _starts(tokens: Ids, start: Ids) -> bool:

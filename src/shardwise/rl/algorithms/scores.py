@@ -8,14 +8,22 @@ import torch
 from torch import Tensor
 
 from shardwise.rl.algorithms.distribution import Distribution, log_distribution
+from shardwise.rl.algorithms.nucleus import restrict
 from shardwise.weights import device
 from shardwise.weights.device import kernels, shortcuts
 
 ROWS_IN_FP32 = 64  # at once, on the plain path, which holds a few such tensors
 
 
-def score(logits: Tensor, targets: Tensor, distribution: Distribution, *, fused: bool) -> tuple[Tensor, Tensor]:
-    """For logits of [tokens, ids], each target's log-probability and the entropy at its place. Both have gradients."""
+def score(
+    logits: Tensor, targets: Tensor, distribution: Distribution, *, fused: bool, nuclei: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """For logits of [tokens, ids], each target's log-probability and the entropy at its place. Both have gradients.
+
+    With `nuclei`, the table that `restrict` takes, both are of the distribution within each token's nucleus.
+    """
+    if nuclei is not None:
+        logits = restrict(logits, targets, nuclei, distribution)
     function: Any = _FusedScores if fused and len(logits) else _PlainScores
     scores: tuple[Tensor, Tensor] = function.apply(logits.contiguous(), targets, distribution)
     return scores

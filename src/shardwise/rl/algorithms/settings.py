@@ -40,6 +40,9 @@ class AlgorithmSettings(Section, frozen=True):
     ] = None
     filter_rounds: Annotated[Count, doc("most rounds of dynamic sampling in a step")] = 10
     filter_prompts: Annotated[Count | None, doc("prompts in each such round; by default `rollout.prompts`")] = None
+    mask_truncated: Annotated[bool, doc("leave a response that was cut off at its length limit out of the loss")] = (
+        False
+    )
     overlong_buffer: Annotated[CountOrZero, doc("penalise a response for reaching into its last so many tokens")] = 0
     overlong_penalty: Annotated[PositiveOrZero, doc("that penalty, at `rollout.max_new_tokens`")] = 1.0
 

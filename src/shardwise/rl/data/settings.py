@@ -43,6 +43,8 @@ class RolloutSettings(Section, frozen=True):
     n: Annotated[Count, doc("samples a prompt")] = 8
     max_new_tokens: Annotated[Count, doc("longest response")] = 256
     temperature: Annotated[Positive, doc("sampling temperature")] = 1.0
+    top_p: Annotated[Fraction, doc("sample and train among the likeliest tokens that make up this probability")] = 1.0
+    top_k: Annotated[Count | None, doc("sample and train among this many likeliest tokens")] = None
     stop: Annotated[list[Text], doc("strings that end a response")] = []  # noqa: RUF012
     ahead: Annotated[CountOrZero, doc("versions by which samples may lag the trainer; 0 is synchronous")] = 0
     in_flight: Annotated[

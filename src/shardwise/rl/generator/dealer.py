@@ -116,4 +116,5 @@ def _groups_of(tickets: Iterable[Ticket]) -> list[list[Ticket]]:
 def _are_siblings(one: Ticket, other: Ticket) -> bool:
     if one.request.prompt is not other.request.prompt or one.home != other.home:
         return False
-    return (one.request.sampling, one.request.images) == (other.request.sampling, other.request.images)
+    first, second = one.request, other.request
+    return (first.sampling, first.images, first.routed) == (second.sampling, second.images, second.routed)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from shardwise.base.memory import MemoryUse
 from shardwise.rl.generator.settings import GeneratorSetup
 from shardwise.rl.records.arrays import Ids, Reals, as_ids
+from shardwise.rl.records.choices import Experts, Nuclei
 from shardwise.rl.records.requests import Request, StopReason
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.sync.connection import Connection, Pulled
@@ -19,6 +20,14 @@ class Output(NamedTuple):
     tokens: Ids
     logprobs: Reals
     stop_reason: StopReason | None  # None if it was aborted before its end
+    nuclei: Nuclei | None = None  # if its sampling keeps them
+    experts: Experts | None = None  # that read the tokens from `first_to_report` up to the one before the last
+
+
+def first_to_report(request: Request, begun: int) -> int:
+    """The first token whose experts the caller lacks, for a reply that has `begun` tokens already."""
+    known = len(request.prompt) + begun if begun else request.routed
+    return max(known - 1, 0)
 
 
 class Engine(Protocol):

@@ -45,3 +45,4 @@ class GeneratorSetup(msgspec.Struct, frozen=True):
     shares: bool = False  # it reads the trainer's own weights, and has no copy
     deterministic: bool = False
     memory: int | None = None  # the most that it may hold on its device in all; None for whatever is free
+    records_routing: bool = False  # whether replies that may be trained on come with their experts

@@ -17,6 +17,7 @@ from shardwise.rl.generator.messages import Coming, Finishing, News, Siblings
 from shardwise.rl.generator.settings import GeneratorSetup
 from shardwise.rl.generator.vllm import VllmEngine
 from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.choices import Experts
 from shardwise.rl.records.requests import Drawn, Request, Response
 from shardwise.weights import device
 from shardwise.weights.sync.connection import Pulled
@@ -29,10 +30,22 @@ class _OpenReply:
     request: Request
     turn: int | None
     parts: list[Drawn] = field(default_factory=list)
+    prompt_experts: Experts | None = None
 
     @property
     def tokens(self) -> Ids:
         return np.concatenate([NO_TOKENS, *(part.tokens for part in self.parts)])
+
+    def extend(self, output: Output, version: int) -> None:
+        """Add a part. The experts that read a token become the entry of the next one, which they predicted."""
+        experts = None
+        if output.experts is not None:
+            read = np.sort(output.experts)  # so that equal choices are equal arrays
+            of_prompt, experts = np.split(read, [len(read) - len(output.tokens)])
+            if not self.parts:
+                unpredicted = 0 if self.request.routed else 1  # the very first token
+                self.prompt_experts = np.pad(of_prompt, [(unpredicted, 0), (0, 0), (0, 0)])
+        self.parts.append(Drawn(output.tokens, output.logprobs, version, output.nuclei, experts))
 
 
 class GeneratorWorker:
@@ -171,8 +184,8 @@ class GeneratorWorker:
         self._in_engine.remove(output.id)
         reply = self._replies[output.id]
         if len(output.tokens):
-            reply.parts.append(Drawn(output.tokens, output.logprobs, self._version))
+            reply.extend(output, self._version)
         if output.stop_reason:
             del self._replies[output.id]
             seen = text.completion(self._tokenizer, reply.tokens, output.stop_reason, reply.request.sampling.stop)
-            self._ended[output.id] = Response(reply.parts, output.stop_reason, seen)
+            self._ended[output.id] = Response(reply.parts, output.stop_reason, seen, reply.prompt_experts)

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardwise.errors import InputError
 from shardwise.rl.records.arrays import Ids, Reals
+from shardwise.rl.records.choices import Choices, Nuclei
 
 
 class ColumnParts(list[NDArray[Any]]):
@@ -34,18 +35,26 @@ class Datum:
         tokens: the ids.
         weights: how much each token's loss counts; 0 for those that are only read.
         images: the files of the images that the tokens have places for, in order.
+        choices: the generator's nuclei and experts, as `Trajectory.data` gives them. The trainer follows them.
         columns: arrays as long as `tokens`, such as `advantages`. A number stands for every token.
     """
 
     tokens: Ids
     weights: Reals
     images: tuple[bytes, ...]
+    choices: tuple[Choices, ...]
     _columns: dict[str, NDArray[Any] | ColumnParts]
 
     def __init__(
-        self, tokens: ArrayLike, weights: ArrayLike, *, images: Sequence[bytes] = (), **columns: ArrayLike
+        self,
+        tokens: ArrayLike,
+        weights: ArrayLike,
+        *,
+        images: Sequence[bytes] = (),
+        choices: Sequence[Choices] = (),
+        **columns: ArrayLike,
     ) -> None:
-        vars(self).update(_columns={}, images=tuple(images))
+        vars(self).update(_columns={}, images=tuple(images), choices=tuple(choices))
         for name, values in {"tokens": tokens, "weights": weights, **columns}.items():
             self[name] = values
 
@@ -76,7 +85,12 @@ class Datum:
     def only(self, names: Sequence[str]) -> "Datum":
         """With no images, and no further columns but these. It shares its arrays with this one."""
         kept = {name: ColumnParts(self.pieces(name)) for name in ("tokens", "weights", *names) if name in self}
-        return Datum(images=(), **kept)
+        return Datum(images=(), choices=self.choices, **kept)
+
+    def with_choices(self, choices: Sequence[Choices]) -> "Datum":
+        """With these in place of its own. It shares its arrays with this one."""
+        columns = {name: ColumnParts(self.pieces(name)) for name in self.names}
+        return Datum(images=self.images, choices=choices, **columns)
 
     def __contains__(self, name: str) -> bool:
         return name in self._columns
@@ -99,7 +113,7 @@ class Datum:
         return self[name]
 
     def __setattr__(self, name: str, values: Any) -> None:
-        if name == "images":
+        if name in ("images", "choices"):
             vars(self)[name] = tuple(values)
         else:
             self[name] = values
@@ -113,16 +127,17 @@ class Datum:
             name: [(piece[0].item(), len(piece)) if is_repeated(piece) else piece for piece in self.pieces(name)]
             for name in self.names
         }
-        return self.images, columns
+        return self.images, self.choices, columns
 
     @classmethod
     def from_wire(cls, value: Any) -> "Datum":
-        images, columns = value
+        images, plain_choices, columns = value
+        choices = [Choices(start, nuclei and Nuclei(*nuclei), experts) for start, nuclei, experts in plain_choices]
         joined = {
             name: np.concatenate([piece if isinstance(piece, np.ndarray) else repeated(*piece) for piece in pieces])
             for name, pieces in columns.items()
         }
-        return cls(images=images, **joined)
+        return cls(images=images, choices=choices, **joined)
 
 
 def _as_numbers(name: str, values: Any) -> NDArray[Any]:

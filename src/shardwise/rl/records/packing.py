@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from shardwise.rl.records.arrays import Ids
 
 Indices = NDArray[np.int64]
+Routes = NDArray[np.uint64]  # for each token, a digest of the experts that must read it
 
 _SORTED_IN_PARTS = 8
 _LEAST_SORTED_AT_ONCE = 256  # tokens
@@ -29,6 +30,7 @@ class Line(NamedTuple):
     prompt_length: int = 0  # without `places`, each image is taken to fill this many tokens from the start
     regime: int = 0  # of its rotary frequencies; lines in different ones share nothing
     places: tuple[tuple[int, int], ...] = ()  # where each image's tokens start and stop
+    routes: Routes | None = None  # lines share only tokens that are routed alike
 
     def placed_images(self) -> list[tuple[str, int, int]]:
         """Each image's key, start and stop."""
@@ -102,8 +104,10 @@ def shared_lengths(ordered: Iterable[Line]) -> list[int]:
 
 
 def _sorting_bytes(line: Line, start: int, stop: int) -> bytes:
-    """Some of a line's tokens, as bytes that sort as they do. An image's first token stands for its content."""
+    """Some of a line's tokens, as bytes to sort lines by. An image's first token stands for its content."""
     tokens = np.array(line.tokens[start:stop], ">u4")
+    if line.routes is not None:
+        tokens ^= line.routes[start:stop].astype(np.uint32)
     for key, first, _ in line.placed_images():
         if start <= first < stop:
             tokens[first - start] = zlib.crc32(key.encode(), int(tokens[first - start]))
@@ -111,10 +115,12 @@ def _sorting_bytes(line: Line, start: int, stop: int) -> bytes:
 
 
 def _shared(before: Line, line: Line) -> int:
-    if before.regime != line.regime:
+    if before.regime != line.regime or (before.routes is None) != (line.routes is None):
         return 0
     length = min(len(before.tokens), len(line.tokens))
     differs = np.not_equal(before.tokens[:length], line.tokens[:length])
+    if before.routes is not None and line.routes is not None:
+        differs |= before.routes[:length] != line.routes[:length]
     if differs.any():
         length = int(differs.argmax())
     for pair in zip_longest(before.placed_images(), line.placed_images()):

@@ -6,6 +6,7 @@ import msgspec
 import xxhash
 
 from shardwise.rl.records.arrays import Ids, Reals
+from shardwise.rl.records.choices import Experts, Nuclei
 
 StopReason = Literal["eos", "stop", "length"]
 
@@ -19,8 +20,13 @@ class Sampling(msgspec.Struct, frozen=True):
     eos_ids: tuple[int, ...]
     stop: tuple[str, ...]
     banned: tuple[int, ...] = ()  # nor are these, which stand for images
-    top_p: float = 1.0  # these two are for validation alone, as the trainer has no such mask
+    top_p: float = 1.0
     top_k: int | None = None
+    trained: bool = False  # whether its replies may be trained on, and so come with the generator's choices
+
+    @property
+    def keeps_nuclei(self) -> bool:
+        return self.trained and self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
 
 
 class Request(msgspec.Struct, frozen=True, eq=False):
@@ -30,6 +36,7 @@ class Request(msgspec.Struct, frozen=True, eq=False):
     seed: int
     sampling: Sampling
     images: tuple[bytes, ...] = ()  # as in their files, in the order of the prompt
+    routed: int = 0  # for how many of the prompt's first tokens the caller has the experts, from earlier turns
 
 
 class Drawn(msgspec.Struct, frozen=True, eq=False):
@@ -38,6 +45,8 @@ class Drawn(msgspec.Struct, frozen=True, eq=False):
     tokens: Ids
     logprobs: Reals
     version: int
+    nuclei: Nuclei | None = None
+    experts: Experts | None = None
 
 
 class Response(msgspec.Struct, frozen=True, eq=False):
@@ -46,6 +55,7 @@ class Response(msgspec.Struct, frozen=True, eq=False):
     parts: list[Drawn]
     stop_reason: StopReason
     text: str  # what a reward function sees: no special tokens, and nothing from a stop string on
+    prompt_experts: Experts | None = None  # of the prompt's tokens from `Request.routed` on
 
 
 def sample_seed(run_seed: int, step: int | None, slot: int, place: int) -> int:

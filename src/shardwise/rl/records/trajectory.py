@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from shardwise.errors import InputError
 from shardwise.rl.records.arrays import Ids, Reals, as_ids, as_reals
+from shardwise.rl.records.choices import Choices, Experts, Nuclei
 from shardwise.rl.records.datum import ColumnParts, Datum, repeated
 from shardwise.rl.records.requests import Response
 
@@ -20,8 +21,9 @@ class Span(msgspec.Struct, eq=False):
     tokens: Ids
     logprobs: Reals | None = None  # None unless it was sampled, as is the version
     version: int | None = None
-    experts: NDArray[np.int16] | None = None  # for a generator that tells which it chose
+    experts: Experts | None = None  # with `trainer.replay_routing`, those that predicted each token
     images: tuple[bytes, ...] = ()  # the files of those whose tokens are in it
+    nuclei: Nuclei | None = None  # if it was sampled with top-p or top-k
 
     def __post_init__(self) -> None:
         self.tokens = as_ids(self.tokens)
@@ -87,7 +89,7 @@ class Trajectory(msgspec.Struct, eq=False):
         return indices[::-1]
 
     def data(self, advantage: ArrayLike = 0.0, *, weight: float = 1.0) -> list[Datum]:
-        """A datum for each leaf, with the columns `advantages` and `rollout_logprobs`.
+        """A datum for each leaf, with the columns `advantages` and `rollout_logprobs`, and the generator's choices.
 
         Args:
             advantage: one number, or one for each sampled token, in the order of `tokens`.
@@ -114,19 +116,41 @@ class Trajectory(msgspec.Struct, eq=False):
 
     def _datum(self, path: list[int], trained: dict[int, Reals], weight: float) -> Datum:
         tokens, weights, advantages, logprobs = ColumnParts(), ColumnParts(), ColumnParts(), ColumnParts()
+        choices, start = [], 0
         for index in path:
             span = self.spans[index]
+            if span.nuclei is not None or span.experts is not None:
+                choices.append(Choices(start, span.nuclei, span.experts))
+            start += len(span.tokens)
             zeros = repeated(0.0, len(span.tokens))
             tokens.append(span.tokens)
             weights.append(repeated(weight, len(span.tokens)) if index in trained else zeros)
             advantages.append(trained.get(index, zeros))
             logprobs.append(zeros if span.logprobs is None else span.logprobs)
         images = [image for index in path for image in self.spans[index].images]
-        return Datum(tokens, weights, images=images, advantages=advantages, rollout_logprobs=logprobs)
+        return Datum(tokens, weights, images=images, choices=choices, advantages=advantages, rollout_logprobs=logprobs)
+
+
+class RoutedPrompt:
+    """A prompt's span as each of its replies read it. Those that were routed alike get the same one."""
+
+    def __init__(self, prompt: Span) -> None:
+        self._prompt = prompt
+        self._routed: list[Span] = []
+
+    def before(self, response: Response) -> Span:
+        experts = response.prompt_experts
+        if experts is None:
+            return self._prompt
+        for span in self._routed:
+            if span.experts is not None and np.array_equal(span.experts, experts):
+                return span
+        self._routed.append(msgspec.structs.replace(self._prompt, experts=experts))
+        return self._routed[-1]
 
 
 def add_reply(spans: list[Span], parent: int, turn: int, response: Response) -> None:
     """Append a span for each of a reply's parts, the first of them after `parent`."""
     for part in response.parts:
-        spans.append(Span(parent, turn, part.tokens, part.logprobs, part.version))
+        spans.append(Span(parent, turn, part.tokens, part.logprobs, part.version, part.experts, nuclei=part.nuclei))
         parent = len(spans) - 1

@@ -8,9 +8,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardwise.errors import InputError
-from shardwise.rl.algorithms.distribution import Distribution
+from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.choices import RoutingShape
 from shardwise.rl.records.datum import Datum, is_repeated
+from shardwise.rl.trainer import replay
 from shardwise.rl.trainer.messages import Entry, ModelLimits
 
 
@@ -29,15 +31,21 @@ class DatumChecker:
     def __init__(self, limits: ModelLimits, count: CountImageTokens) -> None:
         self.limits, self._count = limits, count
 
-    def entries(self, data: Iterable[Datum], distribution: Distribution) -> list[Entry]:
-        """Raises an `InputError` that names the first bad datum. Trained tokens must be possible in `distribution`."""
+    def entries(
+        self, data: Iterable[Datum], distribution: Distribution, routing: RoutingShape | None = None
+    ) -> list[Entry]:
+        """Raises an `InputError` that names the first bad datum. Trained tokens must be possible in `distribution`.
+
+        The entries keep their nuclei unless that is the model's own, and their experts only with `routing`.
+        """
         datums = self._as_list(data)
         keys, pictures = self._pictures(datums)
         sizes = self._count(pictures)
         entries = []
         for index, datum in enumerate(datums):
             try:
-                entries.append(self._entry(datum, distribution, [keys[id(file)] for file in datum.images], sizes))
+                entry = self._entry(datum, distribution, [keys[id(file)] for file in datum.images], sizes)
+                entries.append(self._following(entry, distribution, routing))
             except InputError as error:
                 raise InputError(f"datum {index}: {error}") from None
         return entries
@@ -85,6 +93,13 @@ class DatumChecker:
         if places:
             read = max(read, places[-1][1])  # an image is read whole
         return Entry(datum, len(tokens), read, tuple(keys[: len(places)]), tuple(places))
+
+    def _following(self, entry: Entry, distribution: Distribution, routing: RoutingShape | None) -> Entry:
+        """With only those of the generator's choices that the pass follows."""
+        if not entry.datum.choices:
+            return entry
+        kept = replay.kept_choices(entry.datum, nuclei=distribution != MODELS_OWN, routing=routing, ids=self.limits.ids)
+        return entry._replace(datum=entry.datum.with_choices(kept), routes=replay.routes_of(kept, entry.read))
 
     def _check_tokens(self, tokens: Ids, trained: NDArray[np.bool_], distribution: Distribution) -> None:
         context, ids, highest = self.limits.context, self.limits.ids, tokens.max()

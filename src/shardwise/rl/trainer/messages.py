@@ -9,8 +9,9 @@ from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.choices import RoutingShape
 from shardwise.rl.records.datum import Datum
-from shardwise.rl.records.packing import Indices, Line
+from shardwise.rl.records.packing import Indices, Line, Routes
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights.sync.settings import SyncSettings
 
@@ -31,6 +32,7 @@ class TrainerSetup(msgspec.Struct, frozen=True):
     deterministic: bool = False
     base: str = ""  # the model's hub name or folder, as the config has it
     sync: SyncSettings = SyncSettings()
+    routing: RoutingShape | None = None  # of the policy, with `trainer.replay_routing`
 
 
 class DeviceFacts(msgspec.Struct, frozen=True):
@@ -61,16 +63,17 @@ class Duty(msgspec.Struct, frozen=True):
 
 
 class Entry(NamedTuple):
-    """A checked datum. It holds no array of its own, as a step's datums together can be very large."""
+    """A checked datum. It copies none of its arrays, as a step's datums together can be very large."""
 
     datum: Datum
     length: int
     read: int  # how many tokens the model must read: those before the last trained one. 0 if none is trained
     images: tuple[str, ...]  # the keys of those among these tokens
     places: tuple[tuple[int, int], ...]  # where each image's tokens start and stop
+    routes: Routes | None = None  # of the tokens that are read, if the pass replays their routing
 
     def line(self) -> Line:
-        return Line(self.images, self.datum.read("tokens")[: self.read], places=self.places)
+        return Line(self.images, self.datum.read("tokens")[: self.read], places=self.places, routes=self.routes)
 
     def trained(self) -> Indices:
         """The indices of the tokens with a weight."""
@@ -105,6 +108,7 @@ class BatchResult(msgspec.Struct, frozen=True, eq=False):
     trained: int  # tokens
     computed: int  # tokens, after sharing and with any padding
     logprobs: Reals | None  # of its trained tokens, if they were asked for
+    routing: Reals | None = None  # as `Replay.tally` gives it
 
 
 class PassResult(msgspec.Struct, frozen=True, eq=False):

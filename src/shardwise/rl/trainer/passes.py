@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.distribution import MODELS_OWN
@@ -14,6 +15,7 @@ from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.batching import Plan
 from shardwise.rl.trainer.entries import DatumChecker
 from shardwise.rl.trainer.messages import BatchResult, Entry, MicroBatch, PassResult, Sums, TrainerSetup
+from shardwise.rl.trainer.replay import routing_metrics
 from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 
 _READ_BY_OUR_LOSSES = ("advantages", "rollout_logprobs", "reference_logprobs")
@@ -33,7 +35,8 @@ class Pass:
         logprobs: bool,
     ) -> None:
         self._loss, self._algorithm, settings = loss, setup.algorithm, setup.trainer
-        entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution)
+        routing = setup.routing if settings.replay_routing else None
+        entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution, routing)
         self._columns = [] if loss is None else _columns_for(loss, setup.algorithm, entries)
         self._has_gradient = loss is not None and _can_have_gradient(loss, setup.algorithm, entries)
         self.shares = shares
@@ -44,6 +47,7 @@ class Pass:
         self._answered = [0] * self.shares
         self._sums: list[Sums] = []
         self._trained = self._computed = 0
+        self._routing: NDArray[np.float64] | None = None
 
     def micro_batch(self, round_: int, share: int) -> MicroBatch:
         return replace(self._plan.micro_batch(round_, share, self._columns), pass_has_gradient=self._has_gradient)
@@ -56,6 +60,8 @@ class Pass:
         self._sums.append(result.sums)
         self._trained += result.trained
         self._computed += result.computed
+        if result.routing is not None:
+            self._routing = result.routing.astype(np.float64) + (0 if self._routing is None else self._routing)
 
     def result(self) -> PassResult:
         """Of a `forward_backward`, once all shares have answered."""
@@ -69,6 +75,8 @@ class Pass:
                 metrics["kl"] = sums.kl
         if "rollout_logprobs" in self._columns:
             metrics["logprob_gap"] = sums.logprob_gap / tokens
+        if self._routing is not None:
+            metrics |= routing_metrics(self._routing)
         metrics |= {"tokens/trained": self._trained, "tokens/computed": self._computed}
         return PassResult(sums.loss, metrics, sums, self.logprobs)
 

@@ -58,6 +58,7 @@ class TrainerSettings(Section, frozen=True):
         doc("most tokens in one forward pass; by default 4096 times `trainer.cp`, and a longer sample goes alone"),
     ] = None
     gradient_checkpointing: Annotated[bool, doc("compute each layer again in the backward pass, to save memory")] = True
+    replay_routing: Annotated[bool, doc("send each token to the experts that the generator chose for it")] = False
     offload: OffloadSettings = OffloadSettings()
 
     @property

@@ -8,11 +8,12 @@ import torch
 from shardwise.base.memory import MemoryUse
 from shardwise.rl.generator.adapter_files import read_adapters
 from shardwise.rl.generator.builtin.padded_decoder import PaddedDecoder
+from shardwise.rl.generator.builtin.routes import RouteRecorder
 from shardwise.rl.generator.builtin.scheduler import Decoder, Scheduler
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.generator.engine import NO_TOKENS, Output, connect
 from shardwise.rl.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup
-from shardwise.rl.model import norms, packed
+from shardwise.rl.model import norms, packed, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters, load_base
 from shardwise.rl.model.parking import Parking
@@ -35,6 +36,7 @@ class BuiltinEngine:
         self._setup, self._tokenizer, self._on = setup, tokenizer, device.select(setup.devices[0])
         self._dtype = device.compute_dtype(setup.model.dtype, self._on)
         self._model = on_meta(setup.model.path, self._dtype)
+        self._routing = routing.examine(self._model) if setup.records_routing else None
         self._adapters = Adapters(self._model, setup.lora, self._dtype) if setup.lora.rank else None
         if setup.files and not self._adapters:
             self._model = type(self._model).from_pretrained(setup.model.path, dtype=self._dtype).to(self._on)
@@ -135,7 +137,8 @@ class BuiltinEngine:
     def _make_scheduler(self) -> Scheduler:
         decoder = self._choose_decoder()
         rows = self._most_rows(sized_by_memory=isinstance(decoder, SlotDecoder))
-        return Scheduler(decoder, self._tokenizer, rows, 1 if self._on == device.HOST else _TOKENS_A_READ)
+        routes = RouteRecorder(self._model, self._routing, rows) if self._routing else None
+        return Scheduler(decoder, self._tokenizer, rows, 1 if self._on == device.HOST else _TOKENS_A_READ, routes)
 
     def _most_rows(self, *, sized_by_memory: bool) -> int:
         usual = BUILTIN_BATCH_ON_AN_ACCELERATOR if sized_by_memory and self._on != device.HOST else BUILTIN_BATCH

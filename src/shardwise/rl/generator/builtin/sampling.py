@@ -11,9 +11,15 @@ from torch.nn.functional import pad
 from shardwise.rl.algorithms.distribution import log_distribution
 from shardwise.rl.generator.builtin import noise
 from shardwise.rl.records.arrays import Ids
+from shardwise.rl.records.choices import MOST_LISTED, Experts
 from shardwise.rl.records.requests import Request, Sampling
 
+# What is drawn for a row is a column of numbers. Only a rule that keeps nuclei gives those from SIZE on.
+TOKEN, LOGPROB, SIZE, LIKELIEST = range(4)
+MOST_DRAWN = LIKELIEST + MOST_LISTED
+
 _FIXED_POINT = 2.0**52
+_LEAST_POSSIBLE = -1e20  # log-probability; a banned id's is finite, but lower
 
 
 class Start(NamedTuple):
@@ -22,6 +28,7 @@ class Start(NamedTuple):
     request: Request
     tokens: Ids  # the prompt, and those drawn so far
     reuses: bool = False  # whether it may take keys and values that an earlier row left
+    experts: Experts | None = None  # for `remember`: those that have read its tokens, if routing is recorded
 
     @property
     def drawn(self) -> int:
@@ -36,6 +43,7 @@ class DrawRule(NamedTuple):
     banned: tuple[int, ...]
     top_p: float
     top_k: int | None
+    keeps_nuclei: bool = False
 
 
 class DrawRules:
@@ -45,19 +53,31 @@ class DrawRules:
         self._known: list[DrawRule] = []
 
     def number(self, sampling: Sampling) -> int:
-        wanted = DrawRule(sampling.temperature, sampling.vocabulary, sampling.banned, sampling.top_p, sampling.top_k)
+        wanted = DrawRule(
+            sampling.temperature,
+            sampling.vocabulary,
+            sampling.banned,
+            sampling.top_p,
+            sampling.top_k,
+            sampling.keeps_nuclei,
+        )
         if wanted not in self._known:
             self._known.append(wanted)
         return self._known.index(wanted)
+
+    def height(self, present: Collection[int]) -> int:
+        """How many numbers `choose` gives a row, when the rules with these numbers are present."""
+        return MOST_DRAWN if any(self._known[number].keeps_nuclei for number in set(present)) else SIZE
 
     def choose(self, logits: Tensor, streams: Tensor, numbers: Tensor, present: Collection[int]) -> Tensor:
         """As `choose`, each row by the rule with its number. All of `numbers` are among `present`."""
         first, *others = sorted(present)
         before = streams.clone() if others else streams
-        drawn = choose(logits, streams, self._known[first])
+        height = self.height(present)
+        drawn = _padded(choose(logits, streams, self._known[first]), height)
         for number in others:
             moved = before.clone()
-            drawn = torch.where(numbers == number, choose(logits, moved, self._known[number]), drawn)
+            drawn = torch.where(numbers == number, _padded(choose(logits, moved, self._known[number]), height), drawn)
             streams.copy_(torch.where(numbers == number, moved, streams))
         return drawn
 
@@ -69,14 +89,19 @@ def streams_for(starts: Sequence[Start], logits: Tensor) -> Tensor:
 
 
 def choose(logits: Tensor, streams: Tensor, rule: DrawRule) -> Tensor:
-    """[2, rows] in fp32, which holds any id exactly: each row's next token, and its log-probability."""
+    """[numbers, rows] in fp32, which holds any id exactly: each row's next token, its log-probability and nucleus."""
     logprobs = log_distribution(logits, rule.temperature, rule.vocabulary, rule.banned)
     if rule.temperature:
         logprobs = likeliest_only(logprobs, rule.top_k, rule.top_p)
         tokens = draw(logprobs, streams)
     else:
         tokens = logprobs.argmax(1)
-    return torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]])
+    drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]])
+    if not rule.keeps_nuclei:
+        return drawn
+    sizes = (logprobs > _LEAST_POSSIBLE).sum(1)
+    likeliest = logprobs.topk(min(MOST_LISTED, logprobs.shape[1])).indices
+    return torch.cat([drawn, sizes[None].float(), likeliest.T.float()])
 
 
 def draw(logprobs: Tensor, streams: Tensor) -> Tensor:
@@ -105,6 +130,10 @@ def likeliest_only(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
         last = (mass < top_p * _FIXED_POINT).sum(1, keepdim=True).clamp(max=logprobs.shape[1] - 1)
         logprobs = logprobs.masked_fill(logprobs < ordered.gather(1, last), -torch.inf).log_softmax(1)
     return logprobs
+
+
+def _padded(drawn: Tensor, height: int) -> Tensor:
+    return drawn if len(drawn) == height else pad(drawn, (0, 0, 0, height - len(drawn)))
 
 
 def _side(vocabulary: int) -> int:

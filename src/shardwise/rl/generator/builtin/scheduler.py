@@ -3,18 +3,23 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise.errors import RunError
-from shardwise.rl.generator.builtin.sampling import Start
-from shardwise.rl.generator.engine import NO_TOKENS, Output
+from shardwise.rl.generator.builtin.routes import RouteRecorder
+from shardwise.rl.generator.builtin.sampling import LIKELIEST, SIZE, Start
+from shardwise.rl.generator.engine import NO_TOKENS, Output, first_to_report
 from shardwise.rl.generator.text import first_stop
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.records.arrays import Ids, as_ids, as_reals
+from shardwise.rl.records.choices import Experts, NucleusLog
+from shardwise.rl.records.packing import Indices
 from shardwise.rl.records.requests import Request, StopReason
 
 
@@ -27,10 +32,18 @@ class Room(NamedTuple):
     prefixes: bool = False  # whether it will be asked to `remember`
 
 
+class Reading(NamedTuple):
+    """How a decoder read the tokens of a start that it admitted."""
+
+    places: Indices  # of its last tokens, among all that went through the model
+    earlier: Experts | None = None  # if it took the others from a kept prefix, the experts that came with that
+
+
 class Decoder(Protocol):
     """Holds rows. `admit` and `advance` return what `sampling.choose` does, and neither waits for the device."""
 
     rotary: Rotary
+    readings: list[Reading]  # for each start of the last `admit`
 
     def begin(self, room: Room, *, growing: bool = False) -> int:
         """Drop any rows, and make that room; with some to spare if `growing`. Returns how many rows it can hold."""
@@ -73,23 +86,44 @@ class _Sequence:
     stop_reason: StopReason | None = None
     aborted: bool = False
     row_ends_at: int = 0  # the length of the response at which it must leave its row
+    nuclei: NucleusLog = field(default_factory=NucleusLog)  # of the tokens since it was added
+    experts: bytearray = field(default_factory=bytearray)  # that first read each token, also the prompt's
 
     def start(self) -> Start:
         request = self.request
         tokens = np.concatenate([request.prompt, as_ids(self.response)]) if self.response else request.prompt
         return Start(request, tokens, reuses=self.turn is not None)
 
-    def output(self) -> Output:
-        new = self.response[len(self.response) - len(self.logprobs) :]
-        return Output(self.id, as_ids(new), as_reals(self.logprobs), self.stop_reason)
+    def output(self, experts: Experts | None) -> Output:
+        sampling, begun = self.request.sampling, len(self.response) - len(self.logprobs)
+        nuclei = self.nuclei.nuclei() if sampling.keeps_nuclei else None
+        reported = experts[first_to_report(self.request, begun) :] if experts is not None and sampling.trained else None
+        new = as_ids(self.response[begun:])
+        return Output(self.id, new, as_reals(self.logprobs), self.stop_reason, nuclei, reported)
+
+
+class _Launched(NamedTuple):
+    """Work that the device has been given, and whose results the host has not read."""
+
+    sequences: list[_Sequence]
+    drawn: Tensor  # [numbers, rows, steps]
+    experts: Tensor | None = None  # [rows, steps, ...]; or with `readings`, [tokens, ...]
+    readings: list[Reading] | None = None
 
 
 class Scheduler:
     """The host's side of a decoder's rows, with the methods of an `Engine` that concern replies."""
 
-    def __init__(self, decoder: Decoder, tokenizer: Any, most_rows: int, tokens_a_read: int = 1) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Any,
+        most_rows: int,
+        tokens_a_read: int = 1,
+        routes: RouteRecorder | None = None,
+    ) -> None:
         """The device takes up to `tokens_a_read` steps before the host looks at their tokens."""
-        self.decoder, self._tokenizer = decoder, tokenizer
+        self.decoder, self._tokenizer, self._routes = decoder, tokenizer, routes
         self._most_rows, self._tokens_a_read = most_rows, tokens_a_read
         self.capacity = self._rows = most_rows  # what memory would hold, and what the decoder holds now
         self._sequences: dict[int, _Sequence] = {}  # that have not been given back
@@ -97,7 +131,7 @@ class Scheduler:
         self._under_way: deque[list[_Sequence]] = deque()  # later turns, and those that had to leave their rows
         self._waiting: deque[list[_Sequence]] = deque()
         self._active: list[_Sequence] = []
-        self._launched: list[tuple[list[_Sequence], Tensor]] = []  # rows, and their [2, rows, steps]
+        self._launched: list[_Launched] = []
         self._ended: dict[int, _Sequence] = {}
 
     def add(self, id: int, request: Request, begun: Ids = NO_TOKENS, turn: int | None = None) -> None:
@@ -115,7 +149,7 @@ class Scheduler:
         sequence.aborted = True
         self._ended.pop(id, None)
         self._end_if_empty()
-        return sequence.output()
+        return sequence.output(self._experts_of(sequence))
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
@@ -130,7 +164,7 @@ class Scheduler:
         for id in ended:
             del self._sequences[id]
         self._end_if_empty()
-        return [sequence.output() for sequence in ended.values()]
+        return [sequence.output(self._experts_of(sequence)) for sequence in ended.values()]
 
     def queued(self) -> list[int]:
         active = set(self._active)
@@ -175,14 +209,28 @@ class Scheduler:
         """Queue some steps for the rows that there are, and the prompts for which there is room."""
         if self._active:
             steps = min(self._tokens_a_read, *(each.row_ends_at - len(each.response) for each in self._active))
-            self._launched.append((self._active, torch.stack([self.decoder.advance() for _ in range(steps)], 2)))
+            self._launched.append(self._advance(steps))
         while joining := self._next_to_join():
             starts = [sequence.start() for sequence in joining]
             for sequence, start in zip(joining, starts, strict=True):
                 steps_alike = self.decoder.rotary.longest_alike(len(start.tokens)) - len(start.tokens)
                 sequence.row_ends_at = min(start.request.sampling.max_new_tokens, start.drawn + 1 + steps_alike)
-            self._launched.append((joining, self.decoder.admit(starts)[:, :, None]))
+            self._launched.append(self._admit(joining, starts))
             self._active = self._active + joining
+
+    def _advance(self, steps: int) -> _Launched:
+        drawn, experts = [], []
+        for _ in range(steps):
+            drawn.append(self.decoder.advance())
+            if self._routes:
+                experts.append(self._routes.of_step(len(self._active)))
+        return _Launched(self._active, torch.stack(drawn, 2), torch.stack(experts, 1) if experts else None)
+
+    def _admit(self, joining: list[_Sequence], starts: list[Start]) -> _Launched:
+        if not self._routes:
+            return _Launched(joining, self.decoder.admit(starts)[:, :, None])
+        drawn, experts = self._routes.of_prompts(partial(self.decoder.admit, starts))
+        return _Launched(joining, drawn[:, :, None], experts, self.decoder.readings)
 
     def _next_to_join(self) -> list[_Sequence]:
         """Whole groups, in order, while there are rows. One that is larger than the batch goes in parts."""
@@ -222,16 +270,42 @@ class Scheduler:
     def _remember(self, row: int, sequence: _Sequence) -> None:
         """Only for episodes: what comes from the cache rounds differently, and other runs must repeat bit for bit."""
         if sequence.turn is not None:
-            self.decoder.remember(row, sequence.start())
+            self.decoder.remember(row, sequence.start()._replace(experts=self._experts_of(sequence)))
 
     def _read_launched(self) -> None:
         launched, self._launched = self._launched, []
-        for sequences, drawn in launched:
-            for sequence, tokens, logprobs in zip(sequences, *drawn.tolist(), strict=True):
-                self._extend(sequence, list(map(int, tokens)), logprobs)
+        for sequences, on_device, routed, readings in launched:
+            drawn = on_device.cpu().numpy()
+            experts = None if routed is None else self._narrowed(routed)
+            for row, (sequence, tokens, logprobs) in enumerate(zip(sequences, *drawn[:SIZE].tolist(), strict=True)):
+                if experts is not None and readings:
+                    self._note_start(sequence, readings[row], experts)
+                kept = self._extend(sequence, list(map(int, tokens)), logprobs)
+                if experts is not None and not readings:
+                    sequence.experts += experts[row, :kept].tobytes()
+                if sequence.request.sampling.keeps_nuclei:
+                    _note_nuclei(sequence, tokens[:kept], drawn[:, row])
 
-    def _extend(self, sequence: _Sequence, tokens: list[int], logprobs: list[float]) -> None:
-        """What the device drew after the sequence's end is dropped."""
+    def _narrowed(self, experts: Tensor) -> Experts:
+        assert self._routes
+        return experts.cpu().numpy().astype(self._routes.shape.dtype)
+
+    def _note_start(self, sequence: _Sequence, reading: Reading, experts: Experts) -> None:
+        """A sequence that had to leave its row is read again, but keeps the experts with which it has drawn."""
+        read = experts[reading.places]
+        if reused := len(sequence.request.prompt) + len(sequence.response) - len(read):
+            assert reading.earlier is not None
+            read = np.concatenate([reading.earlier[:reused], read])
+        sequence.experts += read.tobytes()[len(sequence.experts) :]
+
+    def _experts_of(self, sequence: _Sequence) -> Experts | None:
+        if not self._routes:
+            return None
+        shape = self._routes.shape
+        return np.frombuffer(bytes(sequence.experts), shape.dtype).reshape(-1, *shape.of_a_token)
+
+    def _extend(self, sequence: _Sequence, tokens: list[int], logprobs: list[float]) -> int:
+        """Returns how many tokens it took: what the device drew after the sequence's end is dropped."""
         sampling, response, before = sequence.request.sampling, sequence.response, len(sequence.response)
         response += tokens
         stop = first_stop(self._tokenizer, response, before, sampling.stop)
@@ -250,6 +324,13 @@ class Scheduler:
         if not math.isfinite(sum(kept)):
             raise RunError("the model's logits are not finite")
         sequence.logprobs += kept
+        return len(kept)
+
+
+def _note_nuclei(sequence: _Sequence, tokens: list[float], drawn: NDArray[np.float32]) -> None:
+    """`drawn` is the sequence's own, [numbers, steps]."""
+    for step, token in enumerate(tokens):
+        sequence.nuclei.add(int(token), int(drawn[SIZE, step]), drawn[LIKELIEST:, step])
 
 
 def _start_alike(one: _Sequence, other: _Sequence) -> bool:
