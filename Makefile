@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VLLM ?= 0.35.0
+MEGATRON ?= 0.21.0
+MEGATRON_ENV ?= .venv-megatron-$(MEGATRON)
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
@@ -8,9 +10,9 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
-test test-all test-ray test-vllm test-vllm-all test-vllm-newer: export OMP_WAIT_POLICY = PASSIVE
+test test-all test-megatron-newest test-ray test-vllm test-vllm-all test-vllm-newer: export OMP_WAIT_POLICY = PASSIVE
 
-.PHONY: demo demo-agent test test-all test-gpu test-kernels test-ray test-vllm test-vllm-all test-vllm-newer lint
+.PHONY: demo demo-agent test test-all test-gpu test-kernels test-megatron-newest test-ray test-vllm test-vllm-all test-vllm-newer lint
 
 demo: .venv/.installed
 	$(BIN)/shardwise train examples/quickstart.yaml $(ARGS)
@@ -47,6 +49,9 @@ test-vllm-all: .venv-vllm/.installed
 test-vllm-newer: .venv-vllm/.installed
 	.venv-vllm/bin/python -m tests.vllm.newer $(VLLM) $(ARGS)
 
+test-megatron-newest: $(MEGATRON_ENV)/.installed
+	$(MEGATRON_ENV)/bin/python -m pytest $(shell find tests -name 'test_megatron*.py' -not -path 'tests/gpu/*' -not -path 'tests/vllm/*') $(ARGS)
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -74,4 +79,11 @@ lint: .venv/.installed-dev
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --requirement tests/vllm/requirements.txt --editable .
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --require-hashes --requirement tests/vllm/wheel.txt
 	.venv-vllm/bin/python $(PIP) --no-compile --no-deps --upgrade --target .venv-vllm/vision torchvision==0.28.0
+	touch $@
+
+# Megatron Core needs Python 3.12 from 0.17 on. conda-forge has that, and a build of torch for it without CUDA.
+$(MEGATRON_ENV)/.installed: pyproject.toml constraints.txt
+	micromamba create --yes --quiet --prefix $(abspath $(MEGATRON_ENV)) --channel conda-forge python=3.12 pip 'pytorch=2.13.0=cpu_generic*'
+	grep -E '^(hypothesis|peft|pytest|transformers)\b' constraints.txt > $(MEGATRON_ENV)/requirements.txt
+	$(MEGATRON_ENV)/bin/python $(PIP) --no-compile --requirement $(MEGATRON_ENV)/requirements.txt megatron-core==$(MEGATRON) --editable .
 	touch $@
