@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import InputError
-from shardwise.rl.model import audit
+from shardwise.rl.model import audit, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.trainer.fsdp.division import Division
@@ -26,6 +26,8 @@ def examine_model(inputs: Inputs) -> Original | None:
     if not config.run.dry or _has_weights_to_look_at(inputs):
         original = audit.open_original(folder, model)
         audit.report_unread_weights(folder, original, model)
+    if config.trainer.replay_routing:
+        routing.examine(model)
     if config.lora.rank:
         Adapters(model, config.lora, torch.float32)
     if not Division(model, config.trainer).experts and config.trainer.ep > 1:

@@ -74,7 +74,7 @@ def _mini_batch(verbs: Verbs, groups: Groups, advantages: Advantages, config: Co
     algorithm = config.algorithm
     trajectories = [trajectory for group in groups for trajectory in group]
     values = [advantage for row in advantages for advantage in row]
-    lengths = [trajectory.length for trajectory in trajectories]
+    lengths = [0 if algorithm.mask_truncated and each.stop_reason == "length" else each.length for each in trajectories]
     weights = token_weights(algorithm.chosen_aggregation, lengths, config.rollout.max_new_tokens)
 
     runs = [
@@ -107,8 +107,9 @@ def _metrics(batches: list[_MiniBatch], passes: list[PassResult], steps: list[St
         part_run = result.metrics["tokens/trained"] / batches[index % len(batches)].tokens
         clip_fractions.append(result.metrics["clip_fraction"] * part_run)
     metrics = {"loss": _mean([result.loss for result in passes]), "clip_fraction": _mean(clip_fractions)}
-    if "kl" in passes[0].metrics:
-        metrics["kl"] = _mean([result.metrics["kl"] for result in passes])
+    for name in passes[0].metrics:
+        if name == "kl" or name.startswith("routing/"):
+            metrics[name] = _mean([result.metrics[name] for result in passes])
     tokens_run = max(1, sum(result.metrics["tokens/trained"] for result in passes))
     return metrics | {
         "entropy": sum(result.sums.entropy for result in passes) / tokens_run,

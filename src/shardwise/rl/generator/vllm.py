@@ -15,14 +15,16 @@ from shardwise.base.memory import MemoryUse, shared_files_unlinked
 from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.rl.generator import text
 from shardwise.rl.generator.adapter_files import read_adapters
-from shardwise.rl.generator.engine import NO_TOKENS, Output, connect
+from shardwise.rl.generator.engine import NO_TOKENS, Output, connect, first_to_report
 from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup
+from shardwise.rl.generator.vllm_choices import NucleusReader, RouteReader
 from shardwise.rl.generator.vllm_prompts import Prompts
 from shardwise.rl.model.build import cache_bytes_a_token, on_meta
 from shardwise.rl.model.files import read_config
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.model.vision import Vision
 from shardwise.rl.records.arrays import Ids, as_ids, as_reals
+from shardwise.rl.records.choices import MOST_LISTED
 from shardwise.rl.records.requests import Request, Sampling, StopReason
 from shardwise.serving import NAME, checks, environment
 from shardwise.serving.settings import DRIVEN, results_of
@@ -40,9 +42,10 @@ log = logging.getLogger(__name__)
 
 
 class _Added(NamedTuple):
-    name: str  # vLLM's own for the request
-    sampling: Sampling
+    state: Any  # vLLM's record of the request. Asking it for outputs instead would cost time at every token
+    request: Request
     begun: Ids
+    nuclei: NucleusReader | None
 
 
 class VllmEngine:
@@ -57,7 +60,8 @@ class VllmEngine:
         )
         for notice in checks.check_version(self._vllm.__version__):
             log.warning("%s", notice)
-        arguments = _arguments(setup)
+        self._routes = RouteReader(setup) if setup.records_routing else None
+        arguments = _arguments(setup) | (self._routes.arguments if self._routes else {})
         try:
             with shared_files_unlinked():
                 self._llm = self._vllm.LLM(**arguments)
@@ -70,6 +74,10 @@ class VllmEngine:
         self._added: dict[int, _Added] = {}
         self._asleep: set[str] = set()
         self._restricted: object = None
+        self._reports_nuclei = False
+        if self._routes and self._routes.needs_plugin:
+            self._on_ranks("record_routing")
+            self._routes.connect_scheduler(self._engine)
         self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
         if arguments["load_format"] == NAME:
             options = setup.budget, setup.transport, setup.delta, setup.relay
@@ -82,13 +90,17 @@ class VllmEngine:
 
     def add(self, id: int, request: Request, begun: Ids = NO_TOKENS, turn: int | None = None) -> None:
         self._restrict(request.sampling)
+        if request.sampling.keeps_nuclei and not self._reports_nuclei:
+            self._on_ranks("report_nucleus_sizes")
+            self._reports_nuclei = True
         prompt, parameters = self._prompts.render(request, begun), self._parameters(request, len(begun))
         adapter = self._lora.request if self._lora else None
         name = self._engine.add_request(str(id), prompt, parameters, lora_request=adapter)
-        self._added[id] = _Added(name, request.sampling, begun)
+        state = self._engine.output_processor.request_states[name]
+        self._added[id] = _Added(state, request, begun, NucleusReader(state) if request.sampling.keeps_nuclei else None)
 
     def abort(self, id: int) -> Output:
-        state = self._state_of(id)
+        state = self._added[id].state
         self._engine.abort_request([str(id)])
         return self._output(id, state.detokenizer.output_token_ids, state.logprobs_processor.logprobs, None)
 
@@ -103,7 +115,7 @@ class VllmEngine:
         return outputs
 
     def queued(self) -> list[int]:
-        return [id for id in self._added if not self._state_of(id).detokenizer.output_token_ids]
+        return [id for id in self._added if not self._added[id].state.detokenizer.output_token_ids]
 
     def start_fetch(self, address: str, version: int, timeout: float) -> None:
         if self._lora:
@@ -167,20 +179,24 @@ class VllmEngine:
             self._on_ranks("restrict", *restriction)
             self._restricted = restriction
 
-    def _state_of(self, id: int) -> Any:
-        """vLLM's record of an unfinished request. Asking it for outputs instead would cost time at every token."""
-        return self._engine.output_processor.request_states[self._added[id].name]
-
     def _output(self, id: int, tokens: list[int], candidates: Any, reason: StopReason | None) -> Output:
-        _, sampling, begun = self._added.pop(id)
-        logprobs = [each[token].logprob for token, each in zip(tokens, candidates, strict=True)]
+        state, request, begun, reader = self._added.pop(id)
+        sampling = request.sampling
+        if reader:
+            logprobs = reader.logprobs
+        else:
+            logprobs = [each[token].logprob for token, each in zip(tokens, candidates, strict=True)]
         if tokens and tokens[-1] in sampling.eos_ids:
             reason = "eos"
         if len(begun) and sampling.stop:  # vLLM does not see a stop string that starts among the earlier tokens
             straddling = [*begun.tolist(), *tokens[: text.tokens_a_stop_spans(sampling.stop)]]
             if stop := text.first_stop(self._tokenizer, straddling, len(begun), sampling.stop):
                 tokens, logprobs, reason = tokens[: stop - len(begun)], logprobs[: stop - len(begun)], "stop"
-        return Output(id, as_ids(tokens), as_reals(logprobs), reason)
+        nuclei, experts = reader.log.nuclei().first(len(tokens)) if reader else None, None
+        if self._routes and sampling.trained and tokens:
+            read = len(request.prompt) + len(begun) + len(tokens) - 1
+            experts = self._routes.experts(state, read - first_to_report(request, len(begun)))
+        return Output(id, as_ids(tokens), as_reals(logprobs), reason, nuclei, experts)
 
     def _parameters(self, request: Request, begun: int) -> Any:
         """A reply that goes on gets another seed, or it would draw with the numbers of its first tokens again."""
@@ -197,7 +213,8 @@ class VllmEngine:
             ignore_eos=True,  # ours are the only ones
             detokenize=bool(sampling.stop),
             skip_special_tokens=False,
-            logprobs=0,
+            logprobs=min(MOST_LISTED, sampling.vocabulary) if sampling.keeps_nuclei else 0,
+            routed_experts_prompt_start=first_to_report(request, begun),
             output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
 
@@ -265,6 +282,7 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
         "tensor_parallel_size": settings.tp,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
+        "max_logprobs": MOST_LISTED,
         "load_format": "auto" if own_files else NAME,
         "model_loader_extra_config": {} if own_files else DRIVEN,
     }

@@ -23,6 +23,7 @@ class BatchOutcome(NamedTuple):
     trained: int = 0  # tokens
     computed: int = 0  # tokens, after sharing
     failure: ShardwiseError | None = None  # of the loss; the rank has still joined the others' backward pass
+    routing: Tensor | None = None  # as `Replay.tally` gives it
 
 
 class Holdings(NamedTuple):
@@ -100,11 +101,13 @@ def on_the_host(outcomes: Sequence[BatchOutcome]) -> list[BatchResult]:
     for outcome in outcomes:
         if outcome.failure:
             raise outcome.failure
-    tensors = [tensor for each in outcomes for tensor in (each.sums, each.logprobs) if tensor is not None]
-    fetched = iter(torch.cat(tensors).cpu().split([len(tensor) for tensor in tensors]))
+    tensors = [each for outcome in outcomes for each in (outcome.sums, outcome.logprobs, outcome.routing)]
+    flat = [tensor.flatten() for tensor in tensors if tensor is not None]
+    fetched = iter(torch.cat(flat).cpu().split([len(tensor) for tensor in flat]))
     results = []
     for outcome in outcomes:
         sums = Sums() if outcome.sums is None else Sums(*next(fetched).tolist())
         logprobs = None if outcome.logprobs is None else next(fetched).numpy()
-        results.append(BatchResult(sums, outcome.trained, outcome.computed, logprobs))
+        routing = None if outcome.routing is None else next(fetched).view(outcome.routing.shape).numpy()
+        results.append(BatchResult(sums, outcome.trained, outcome.computed, logprobs, routing))
     return results

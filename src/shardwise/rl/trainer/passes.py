@@ -16,7 +16,6 @@ from shardwise.rl.trainer.batching import Plan
 from shardwise.rl.trainer.entries import DatumChecker
 from shardwise.rl.trainer.messages import BatchResult, Entry, MicroBatch, PassResult, Sums, TrainerSetup
 from shardwise.rl.trainer.replay import routing_metrics
-from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 
 _READ_BY_OUR_LOSSES = ("advantages", "rollout_logprobs", "reference_logprobs")
 
@@ -40,8 +39,7 @@ class Pass:
         self._columns = [] if loss is None else _columns_for(loss, setup.algorithm, entries)
         self._has_gradient = loss is not None and _can_have_gradient(loss, setup.algorithm, entries)
         self.shares = shares
-        most_tokens = settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
-        self._plan = Plan(entries, self.shares, most_tokens, packed=reader.limits.obstacle is None)
+        self._plan = Plan(entries, self.shares, settings.most_tokens, packed=reader.limits.obstacle is None)
         self.rounds = self._plan.rounds
         self.logprobs = self._plan.zeros() if logprobs else None
         self._answered = [0] * self.shares

@@ -185,6 +185,7 @@ class TrainedBackend(FrozenBackend):
         distribution = MODELS_OWN if loss.name == SFT else self._distribution
         with saved_tensors_hooks(_to_host, _from_host) if settings.offload.activations == "host" else nullcontext():
             logprobs, entropy = run(batch, distribution, train_entropy=loss.trains_entropy)
+        routing = run.tally()
         try:
             terms = loss(logprobs, entropy, batch.targets, batch.sample, batch.columns)
         except ShardwiseError as failure:
@@ -192,7 +193,9 @@ class TrainedBackend(FrozenBackend):
             return BatchOutcome(None, failure=failure)
         if micro_batch.pass_has_gradient:
             terms.loss.backward()
-        return BatchOutcome(logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed)
+        return BatchOutcome(
+            logprobs.detach(), torch.stack(terms).detach(), len(logprobs), batch.computed, None, routing
+        )
 
 
 def _shards(parameters: Iterable[Any]) -> list[Tensor]:

@@ -18,8 +18,9 @@ from shardwise.rl.model.row_parts import RowPart
 from shardwise.rl.model.vision import Vision
 from shardwise.rl.records.arrays import Reals, as_ids
 from shardwise.rl.records.packing import Indices, Line, pack
+from shardwise.rl.trainer import replay
 from shardwise.rl.trainer.fsdp import context
-from shardwise.rl.trainer.messages import MicroBatch
+from shardwise.rl.trainer.messages import Entry, MicroBatch
 from shardwise.weights import device
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Collated(NamedTuple):
     computed: int  # tokens
     shared: SharedRow | None
     positions: Tensor  # for each trained token that this rank scores, the one before it among its flattened inputs
+    nuclei: Tensor  # for the same tokens, the table that `nucleus.restrict` takes; it stays on the host
+    experts: Tensor | None  # that must read each of this rank's flattened inputs
     targets: Tensor
     sample: Tensor  # the datum that it belongs to
     columns: dict[str, Tensor]
@@ -95,9 +98,10 @@ class Collator:
         layout = self._packed(lines, batch.images) if self._packs else self._padded(lines)
         by_line = [path[indices - 1] for path, indices in zip(layout.paths, trained, strict=False)]
         positions, shared = np.concatenate([np.arange(0), *by_line]), None
+        nuclei = replay.nucleus_table(entries)
         if part := layout.part:
             scored = np.flatnonzero((positions >= part.start) & (positions < part.start + part.length))
-            positions = positions[scored] - part.start
+            positions, nuclei = positions[scored] - part.start, nuclei[torch.from_numpy(scored)]
             shared = SharedRow(part, self._upload(scored), any(line.images for line in lines))
 
         def of_trained(name: str, dtype: type[np.number]) -> NDArray[Any]:
@@ -114,6 +118,8 @@ class Collator:
             computed=layout.shape[0] * layout.shape[1] if entries else 0,
             shared=shared,
             positions=self._upload(positions),
+            nuclei=nuclei,
+            experts=self._experts(entries, layout),
             targets=self._upload(of_trained("tokens", np.int64)),
             sample=self._upload(np.arange(len(trained)).repeat([len(indices) for indices in trained])),
             columns=self._upload_columns({name: of_trained(name, np.float32) for name in batch.columns}),
@@ -140,6 +146,15 @@ class Collator:
         inputs = {"input_ids": self._upload(rows), "use_cache": False}
         paths = list(np.arange(rows.size).reshape(shape))
         return _Layout(inputs, shape, paths, np.array([[line.regime] for line in lines]))
+
+    def _experts(self, entries: list[Entry], layout: _Layout) -> Tensor | None:
+        experts = replay.experts_along(entries, layout.paths, layout.shape[0] * layout.shape[1])
+        if experts is None:
+            return None
+        if part := layout.part:
+            own = experts[part.start : part.start + part.real]
+            experts = np.pad(own, [(0, part.length - part.real), (0, 0), (0, 0)], constant_values=-1)
+        return self._upload(experts)
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
         return device.upload(torch.tensor(array), self._on)

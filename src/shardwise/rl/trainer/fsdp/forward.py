@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.distribution import Distribution
-from shardwise.rl.model import norms, packed
+from shardwise.rl.model import norms, packed, routing
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.vision import Vision
 from shardwise.rl.trainer.fsdp import context
@@ -40,6 +40,7 @@ class Forward:
         """It runs the model, which must have its weights, on every rank. Those of `row_group` share each row."""
         self._model = model
         self._rotary = Rotary(model)
+        self._routing, self._row_group = routing.Replay(model), row_group
         self.fused_norms = norms.fuse(model, on, dtype)
         self.fuses_scores = scores.can_fuse(on, dtype)
         self._after_head = _learn_what_follows_the_head(model, on)
@@ -53,8 +54,15 @@ class Forward:
     ) -> tuple[Tensor, Tensor]:
         """Each trained token's log-probability, and the entropy at its place."""
         score = partial(_score, distribution, train_entropy, self.fuses_scores)
-        logprobs, entropies = self._scored(batch, score, batch.scored_here(batch.targets))
+        logprobs, entropies = self._scored(batch, score, batch.scored_here(batch.targets), batch.nuclei)
         return batch.joined(logprobs), batch.joined(entropies)
+
+    def tally(self) -> Tensor | None:
+        """The counts of the last pass's routing, over its whole row, if that was replayed."""
+        counts = self._routing.tally()
+        if counts is not None and self._row_group is not None:
+            dist.all_reduce(counts, group=self._row_group)
+        return counts
 
     def _scored(self, batch: Collated, score: _Score, *by_token: Tensor) -> tuple[Tensor, Tensor]:
         """`score` gets the logits at some of `batch.positions`, and the same entries of each of `by_token`."""
@@ -91,6 +99,7 @@ class Forward:
     def _run(self, batch: Collated) -> Any:
         """The model's output, for this rank's tokens."""
         self._rotary.regimes = batch.regimes
+        self._routing.follow(batch.experts)
         if batch.shared and batch.shared.has_images:
             with context.cutting_after_the_images(self._model, batch.shared.part):
                 return self._model(**batch.inputs)
@@ -98,9 +107,9 @@ class Forward:
 
 
 def _score(
-    distribution: Distribution, train_entropy: bool, fused: bool, logits: Tensor, targets: Tensor
+    distribution: Distribution, train_entropy: bool, fused: bool, logits: Tensor, targets: Tensor, nuclei: Tensor
 ) -> tuple[Tensor, Tensor]:
-    logprobs, entropies = scores.score(logits, targets, distribution, fused=fused)
+    logprobs, entropies = scores.score(logits, targets, distribution, fused=fused, nuclei=nuclei)
     return logprobs, entropies if train_entropy else entropies.detach()
 
 
