@@ -133,7 +133,7 @@ def file_called(name):
         (lambda folder: a_tensor_in_two_files(folder, "a.safetensors"), "model.norm.weight is in both"),
         (config_with(transformers_weights="../model.safetensors"), "outside its folder"),
         (config_with(transformers_weights="adapter_model.bin"), "not in the safetensors format"),
-        (config_with(quantization_config={"quant_method": "fp8"}), "is quantised"),
+        (config_with(quantization_config={"quant_method": "gptq"}), "is quantised with gptq"),
         (config_with(tie_word_embeddings=False), "(?s)do not fit its config.*lm_head.weight"),
         (config_with(intermediate_size=90), r"(?s)do not fit its config.*shape \(88, 64\)"),
         (config_with(model_type="own", auto_map={"AutoConfig": "own.Config"}), "never runs a model's own code"),

@@ -48,7 +48,6 @@ def check_settings(config: Config) -> None:
         "trainer.ranks must be a multiple of trainer.ep times trainer.replicas": trainer.ranks
         % (trainer.ep * trainer.replicas),
         "trainer.cp shares packed rows, so it needs model.packing": trainer.cp > 1 and not config.model.packing,
-        "lora.rank cannot be combined with trainer.tp": config.lora.rank and trainer.tp > 1,
         "generator.tp and generator.engine_args need generator.engine=vllm": generator.engine != "vllm"
         and (generator.tp > 1 or generator.engine_args),
         "sync.mode=direct moves host weights into shared memory, undoing trainer.offload.params": config.sync.mode

@@ -19,7 +19,7 @@ from shardwise.rl.model import files, rewriting
 from shardwise.rl.model.build import on_meta
 from shardwise.run import origin
 from shardwise.run.origin import Provenance
-from shardwise.weights.checkpoint import hub, original, safetensors
+from shardwise.weights.checkpoint import hub, original, quantised, safetensors
 from shardwise.weights.checkpoint.assets import copy_assets, files_in_store
 from shardwise.weights.checkpoint.export import DEFAULT_FILE_BYTES, ExportedWeights, Saved, new_folder, weights_of
 from shardwise.weights.checkpoint.original import Original
@@ -200,6 +200,12 @@ class _Export:
             for name in ("config", "generation_config"):
                 if self._saved.facts.get(name):
                     rewriting.write_json(folder / f"{name}.json", self._saved.facts[name])
+        if quantised.is_dequantised(folder) and not any(map(quantised.is_raw, self._saved.weights)):
+            rewriting.drop_quantisation(folder)
+            if self._adapter:
+                log.info("the adapters were trained on the dequantised weights of a quantised base")
+            else:
+                log.info("the model came quantised; these weights are not, and their config.json says so")
         if self._adapter:
             (folder / "config.json").unlink(missing_ok=True)  # or it would pass for a whole model
             commit = self._provenance.commit if self._provenance else None
@@ -241,7 +247,7 @@ class _Export:
         if not (base and followed.files):
             if self._options.merge or any(piece.itemsize > 2 for piece in self._saved.weights):
                 log.warning("rounding to %s may lose much of a small update; %s", dtype, remedy)
-        elif loss := weights.rounding_loss(safetensors.open_weights(base)):
+        elif loss := weights.rounding_loss(quantised.open_dequantised(base)):
             log.warning(
                 "rounding to %s loses part of the update: it undoes %.1f%% of the changes to the weights, and its "
                 "error is %.1f%% of the update's size; %s",

@@ -5,12 +5,14 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import InputError
+from shardwise.rl.generator import vllm_loading
 from shardwise.rl.model import audit, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.trainer.fsdp.division import Division
 from shardwise.run.inputs import Inputs
 from shardwise.run.origin import is_resuming
+from shardwise.weights import device
 from shardwise.weights.checkpoint import safetensors
 from shardwise.weights.checkpoint.original import Original
 
@@ -29,7 +31,10 @@ def examine_model(inputs: Inputs) -> Original | None:
     if config.trainer.replay_routing:
         routing.examine(model)
     if config.lora.rank:
-        Adapters(model, config.lora, torch.float32)
+        facts = Adapters(model, config.lora, torch.float32).facts
+        if config.generator.engine == "vllm":  # elsewhere than here, the engine finds out which device it has
+            is_here = config.launch.backend == "local" and not config.generator.python
+            vllm_loading.check_adapters(model, facts, on_a_cpu=is_here and not device.count())
     if not Division(model, config.trainer).experts and config.trainer.ep > 1:
         raise InputError(f"trainer.ep: this {model.config.model_type} model has no stacked experts to split")
     return original

@@ -13,18 +13,24 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.errors import InputError
+from shardwise.serving.weights.base import Weights, round_of
+from shardwise.weights.adapters.describe import Description
 from shardwise.weights.adapters.tracing import UntraceableError, trace
-from shardwise.weights.checkpoint import conversions, ties
+from shardwise.weights.checkpoint import conversions, quantised, ties
+from shardwise.weights.checkpoint.reading import lanes_for, read_copies
 from shardwise.weights.checkpoint.safetensors import DTYPE_NAMES, open_weights
-from shardwise.weights.layout import Box, Holding, Piece
+from shardwise.weights.layout import Box, Directory, Holding, Piece, plan
 
 _IGNORED_BY_EVERY_CLASS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
-def read_headers(model: str, revision: str | None, download_dir: str | None) -> Holding:
-    """`model` is a folder or a name on the hub, from which no more than the headers is fetched."""
+def read_headers(model: str, revision: str | None, download_dir: str | None, *, dequantised: bool = False) -> Holding:
+    """`model` is a folder or a name on the hub, from which no more than the headers is fetched.
+
+    With `dequantised`, a folder in fp8 or MXFP4 has the tensors of its bf16 release.
+    """
     if Path(model).is_dir():
-        return _read_folder(Path(model))
+        return _read_folder(Path(model), dequantised)
     pieces = []
     for name, entry in get_safetensors_params_metadata(model, revision=revision).items():
         if entry["dtype"] not in DTYPE_NAMES:
@@ -39,7 +45,22 @@ def read_headers(model: str, revision: str | None, download_dir: str | None) -> 
         )
     except OSError:
         raise InputError(f"the safetensors files of {model} are neither on the hub nor downloaded") from None
-    return _read_folder(Path(folder))
+    return _read_folder(Path(folder), dequantised)
+
+
+def fill_dequantised(weights: Weights, folder: Path, budget: int) -> None:
+    """Give the model the values of its quantised files, in the way that a pull would give it a publisher's."""
+    files = [file.with_experts_apart() for file in quantised.open_dequantised(folder)]
+    directory = Directory.of(file.pieces for file in files)
+    rounds, taken = weights.rounds(budget)
+    with torch.no_grad():
+        weights.begin()
+        for each in (round_of(weights.in_place(), finish=lambda: None), *rounds):
+            each.begin()
+            with lanes_for(budget - taken, each.landings) as lanes:  # which first waits for the device
+                read_copies(files, plan(directory, each.pieces), Description(each.pieces, each.landings), lanes)
+            each.finish()
+        weights.finish()
 
 
 def settle_tying(model: Any, config: Any, files: Holding) -> Holding:
@@ -82,7 +103,7 @@ def _head_is_the_embedding(folder: Path, architectures: list[str]) -> bool:
         return False
     with torch.device("meta"):
         model = kinds[0](kinds[0].config_class.from_pretrained(folder))
-    stored = conversions.in_model_terms(open_weights(folder), model)
+    stored = conversions.in_model_terms(quantised.open_dequantised(folder), model)
     return not ties.untie_what_differs(model, stored, parse_budget(DEFAULT_BUDGET))
 
 
@@ -94,5 +115,6 @@ def _is_loaded(model: Any, piece: Piece) -> bool:
     return False
 
 
-def _read_folder(folder: Path) -> Holding:
-    return [piece for file in open_weights(folder) for piece in file.pieces]
+def _read_folder(folder: Path, dequantised: bool) -> Holding:
+    files = quantised.open_dequantised(folder) if dequantised else open_weights(folder)
+    return [piece for file in files for piece in file.pieces]

@@ -1,5 +1,6 @@
 """The load format: a model with dummy values, and the way in which a publisher's will get into it."""
 
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,7 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from shardwise.errors import InputError
 from shardwise.serving import NAME, files
-from shardwise.serving.settings import read_following
+from shardwise.serving.settings import DEQUANTISING, read_following
 from shardwise.serving.weights import cpu, planned
 from shardwise.serving.weights.base import UnsuitableError, Weights
 from shardwise.serving.weights.traced import Traced
@@ -20,7 +21,7 @@ weights_of: WeakKeyDictionary[Any, Weights] = WeakKeyDictionary()  # by model
 
 
 class Loader(DummyModelLoader):  # type: ignore[misc]
-    """Reads only the headers of the model's files. The values come with the first pull."""
+    """Reads only the headers of the model's files. The values come with the first pull, or are dequantised."""
 
     def __init__(self, load_config: Any) -> None:
         self.load_config = load_config
@@ -33,10 +34,15 @@ class Loader(DummyModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         """vLLM makes the model, calls `load_weights`, and processes what was loaded."""
-        self._files = files.read_headers(model_config.model, model_config.revision, self.load_config.download_dir)
+        place = model_config.model, model_config.revision, self.load_config.download_dir
+        self._files = files.read_headers(*place, dequantised=not model_config.model_arch_config.quantization_config)
         self._plans = planned.enable(vllm_config)
         model = super().load_model(vllm_config, model_config, prefix)
-        weights_of[model] = self._choose(model, model_config)
+        weights = self._choose(model, model_config)
+        if budget := self.load_config.model_loader_extra_config.get(DEQUANTISING):
+            files.fill_dequantised(weights, Path(model_config.model), budget)
+        else:
+            weights_of[model] = weights
         return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:

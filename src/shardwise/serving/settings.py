@@ -14,6 +14,9 @@ from shardwise.weights.transport import address as addresses
 DRIVEN = {"driven": True}
 """In its place, when `shardwise train` says what to pull and when."""
 
+DEQUANTISING = "dequantising_budget"
+"""The only key in its place when the values are to come from the model's own, quantised files."""
+
 
 class Following(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     address: str
@@ -26,7 +29,7 @@ class Following(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def read_following(extra: dict[str, Any]) -> Following | None:
-    if extra == DRIVEN:
+    if extra == DRIVEN or DEQUANTISING in extra:
         return None
     try:
         following = msgspec.convert(extra, Following)

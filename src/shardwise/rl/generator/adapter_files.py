@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from shardwise.rl.model.lora import Adapters
 
@@ -15,5 +14,4 @@ def read_adapters(adapters: Adapters, folder: str | None) -> None:
         for parameter in adapters.parameters():
             parameter.zero_()
         return
-    stored = load_file(Path(folder, adapters.facts.WEIGHTS))
-    adapters.load_state_dict({name.removeprefix(adapters.facts.PREFIX): each for name, each in stored.items()})
+    adapters.read(Path(folder))

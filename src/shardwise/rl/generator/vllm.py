@@ -18,6 +18,7 @@ from shardwise.rl.generator.adapter_files import read_adapters
 from shardwise.rl.generator.engine import NO_TOKENS, Output, connect, first_to_report
 from shardwise.rl.generator.settings import BUILTIN_BATCH, GeneratorSetup
 from shardwise.rl.generator.vllm_choices import NucleusReader, RouteReader
+from shardwise.rl.generator.vllm_loading import loading_arguments, lora_arguments
 from shardwise.rl.generator.vllm_prompts import Prompts
 from shardwise.rl.model.build import cache_bytes_a_token, on_meta
 from shardwise.rl.model.files import read_config
@@ -36,7 +37,6 @@ from shardwise.weights.sync.prefetch import Prefetch
 _CPU_CACHE_BYTES = range(256 << 20, 8 << 30)
 _SHARE_WHEN_SLEEPING, _SHARE_WHEN_ALONE = 0.7, 0.92  # of the device's memory; the second is vLLM's own default
 _OUT_OF_MEMORY = re.compile(r"Free memory on device|No available memory|available KV cache memory|Available memory on")
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class VllmEngine:
             self._on_ranks("record_routing")
             self._routes.connect_scheduler(self._engine)
         self._lora = _Lora(setup, self._llm, device.dtype_named(arguments["dtype"])) if setup.lora.rank else None
-        if arguments["load_format"] == NAME:
+        if arguments["model_loader_extra_config"] == DRIVEN:
             options = setup.budget, setup.transport, setup.delta, setup.relay
             for notice in self._on_ranks("prepare", setup.name, *options)[0]:
                 log.warning("%s", notice)
@@ -247,13 +247,15 @@ class _Lora:
         with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
             self._adapters.write(Path(folder))
             number = before.lora_int_id + 1 if before else 1
-            self.request = LoRARequest(f"adapter {number}", number, folder)
+            self.request = LoRARequest(
+                f"adapter {number}", number, folder, is_3d_lora_weight=bool(self._adapters.facts.experts)
+            )
             self._engine.add_lora(self.request)
 
 
 def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
     on, settings = device.current(), setup.generator
-    dtype, own_files = device.compute_dtype(setup.model.dtype, on), setup.files or setup.lora.rank
+    dtype = device.compute_dtype(setup.model.dtype, on)
     chosen: dict[str, Any] = {"max_model_len": setup.longest, "enable_prefix_caching": True, "use_tqdm_on_load": False}
     if on != device.HOST:
         checks.check_on_accelerator(device.dtype_name(dtype), setup.lora.rank)
@@ -267,8 +269,7 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
     else:
         chosen |= _memory_arguments(setup, on)
     if setup.lora.rank:
-        largest = next((rank for rank in _LORA_RANKS if rank >= setup.lora.rank), setup.lora.rank)
-        chosen |= {"enable_lora": True, "max_lora_rank": largest}
+        chosen |= lora_arguments(setup, dtype, on_a_cpu=on == device.HOST)
     chosen |= settings.engine_args
     if setup.model.context:
         chosen["hf_overrides"] = {"max_position_embeddings": setup.model.context, **chosen.get("hf_overrides", {})}
@@ -283,8 +284,7 @@ def _arguments(setup: GeneratorSetup) -> dict[str, Any]:
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "max_logprobs": MOST_LISTED,
-        "load_format": "auto" if own_files else NAME,
-        "model_loader_extra_config": {} if own_files else DRIVEN,
+        **loading_arguments(setup),
     }
 
 

@@ -9,7 +9,7 @@ from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.rl.model.files import has_vision, read_config
 from shardwise.weights.adapters.huggingface import kept_in_fp32
 from shardwise.weights.adapters.module import stored_tensors
-from shardwise.weights.checkpoint import conversions, safetensors, ties
+from shardwise.weights.checkpoint import conversions, quantised, safetensors, ties
 
 
 def on_meta(folder: str | Path, dtype: torch.dtype, config: Any = None) -> Any:
@@ -50,7 +50,7 @@ def _from_config(config: Any, dtype: torch.dtype) -> Any:
 def _untie(model: Any, folder: Path) -> list[str]:
     if not (model.all_tied_weights_keys and safetensors.has_weights(folder)):
         return []
-    files = conversions.in_model_terms(safetensors.open_weights(folder), model)
+    files = conversions.in_model_terms(quantised.open_dequantised(folder), model)
     return ties.untie_what_differs(model, files, parse_budget(DEFAULT_BUDGET))
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise.errors import InputError
-from shardwise.weights.checkpoint import hub
+from shardwise.weights.checkpoint import hub, quantised
 
 ADAPTER_CONFIG = "adapter_config.json"
 _GENERATION_CONFIG = "generation_config.json"
@@ -30,7 +30,11 @@ def locate(path: str, revision: str | None = None, *, weights: bool = True) -> P
     return folder
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path, *, dequantise: bool = False) -> Any:
+    """The config of the model that is trained, which is never quantised.
+
+    With `dequantise` it is for `from_pretrained`, and asks transformers to dequantise the files itself.
+    """
     import transformers
 
     try:
@@ -42,6 +46,10 @@ def read_config(folder: Path) -> Any:
         raise InputError(f"model.path: cannot read the config in {folder}: {error}") from None
     if not has_vision(config) and config.model_type not in _names().MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(f"model.path: {folder} holds a {config.model_type} model, which is not a causal LM")
+    quantised.refuse_other_methods(folder)
+    for each in (config, config.get_text_config()):
+        if (settings := vars(each).pop(quantised.CONFIG_KEY, None)) and dequantise:
+            setattr(each, quantised.CONFIG_KEY, {**settings, "dequantize": True})
     return config
 
 
@@ -63,8 +71,6 @@ def read_facts(folder: Path, context: int | None = None) -> ModelFacts:
     except Exception as error:
         raise InputError(f"model.path: cannot read the tokenizer or generation config in {folder}: {error}") from None
     text = config.get_text_config()
-    if any(getattr(each, "quantization_config", None) for each in (config, text)):
-        raise InputError(f"model.path: {folder} is quantised; train from the model's bf16 release")
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise InputError(f"model.path: {folder} has no tokenizer files")
     sources = [generation, tokenizer] if (folder / _GENERATION_CONFIG).exists() else [generation, text, tokenizer]

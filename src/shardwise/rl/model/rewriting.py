@@ -8,6 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from shardwise.weights.checkpoint import quantised
 from shardwise.weights.checkpoint.assets import EXTRA_TEMPLATES
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -20,6 +21,12 @@ def set_dtype(folder: Path, dtype: str, *, as_original: bool) -> None:
         if config and not (as_original and declared <= {dtype}):
             _replace_dtypes(config, dtype)
             config["dtype"] = dtype
+
+
+def drop_quantisation(folder: Path) -> None:
+    with _edited(folder / "config.json") as config:
+        for each in (config, config.get("text_config") or {}):
+            each.pop(quantised.CONFIG_KEY, None)
 
 
 def use_usual_weight_files(folder: Path) -> None:

@@ -24,5 +24,9 @@ class LoraSettings(Section, frozen=True):
     rank: Annotated[Count | None, doc("train LoRA adapters of this rank, and not the weights")] = None
     alpha: Annotated[Positive, doc("an adapter's output is scaled by this over the rank")] = 32.0
     targets: Annotated[
-        list[Text], doc("names of the modules to adapt; by default every linear layer of the language model's blocks")
+        list[Text],
+        doc(
+            "names of linear layers to adapt, `experts`, `all-linear` for all of both, or `peft-default`; "
+            "by default every linear layer of the language model's blocks"
+        ),
     ] = []  # noqa: RUF012

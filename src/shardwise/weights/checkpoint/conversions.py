@@ -56,7 +56,7 @@ def in_model_terms(files: list[StoredFile], model: Any) -> list[StoredFile]:
             at, box = dim % len(shapes[name]), stored.piece.box
             box = box.with_range(at, start, start := start + box.size[at])
             converted[holder].append(stored._replace(piece=Piece((name,), shapes[name], box, stored.piece.dtype)))
-    return [StoredFile(file.path, stored) for file, stored in zip(files, converted, strict=True)]
+    return [file._replace(stored=stored) for file, stored in zip(files, converted, strict=True)]
 
 
 def _named(stored: StoredPiece, *names: str) -> StoredPiece:

@@ -61,7 +61,7 @@ class Saved:
         """For an export with no original to follow: peft's file for adapters, and else that of `save_pretrained`."""
         if not self.lora:
             return Original(form.of_checkpoint(self.weights, self.facts), [])
-        tensors = {piece.name: form.whole_tensor(self.lora.PREFIX + piece.name, piece) for piece in self.weights}
+        tensors = {piece.name: self.lora.in_peft_file(piece) for piece in self.weights}
         return Original(Form([WeightFile(self.lora.WEIGHTS, {}, list(tensors.values()))]), [])
 
 

@@ -3,6 +3,7 @@
 An export takes the form of the files that the run began with. It is the plan of the load, run backwards.
 """
 
+import json
 import os
 from bisect import bisect_right
 from collections import Counter
@@ -20,7 +21,7 @@ from shardwise.weights import device
 from shardwise.weights.adapters import experts, huggingface
 from shardwise.weights.adapters.describe import Description, describe
 from shardwise.weights.adapters.module import stored_tensors
-from shardwise.weights.checkpoint import safetensors
+from shardwise.weights.checkpoint import quantised, safetensors
 from shardwise.weights.checkpoint.load import in_logical_terms, plan_load
 from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.weights.layout import Box, Piece
@@ -104,24 +105,26 @@ class Form(msgspec.Struct, frozen=True):
 def of_folder(folder: Path, model: Any) -> Form:
     """The form of a model's own files. `model` is built from them in bf16, and may be on the meta device.
 
-    Raises what a load would, if the files cannot fill the model.
+    Raises what a load would, if the files cannot fill the model. Quantised files have the form of their bf16 release.
     """
-    originals = safetensors.open_weights(folder)
+    originals = quantised.open_dequantised(folder)
     target = describe(model)
     converted = in_logical_terms(originals, model)
     plan_load(converted, model, target.pieces)
-    fp32_beside = _fp32_beside(model, target)
+    fp32_beside, expert_names = _fp32_beside(model, target), _expert_names(target)
     files = [
         WeightFile(
             os.path.relpath(str(original.path), folder),
             safetensors.read_header(original.path)[1],
-            list(_tensors_of(original, in_model_terms, fp32_beside)),
+            list(_tensors_of(original, in_model_terms, fp32_beside, expert_names)),
         )
         for original, in_model_terms in zip(originals, converted, strict=True)
+        if original.stored  # or it had only scales
     ]
     entry = safetensors.entry_of(folder)
     if entry and safetensors.is_index(entry):
-        return Form(files, str(entry.relative_to(folder)), entry.read_bytes().decode())
+        text = _index_of(files) if any(file.quantised for file in originals) else entry.read_bytes().decode()
+        return Form(files, str(entry.relative_to(folder)), text)
     return Form(files)
 
 
@@ -151,6 +154,12 @@ def whole_tensor(name: str, trained: Piece, fp32_beside: tuple[str, ...] = ()) -
     return FileTensor(name, whole.shape, whole.dtype, (part,), fp32_beside)
 
 
+def _index_of(files: list[WeightFile]) -> str:
+    nbytes = sum(tensor.piece().nbytes for file in files for tensor in file.tensors)
+    homes = {tensor.name: file.name for file in files for tensor in file.tensors}
+    return json.dumps({"metadata": {"total_size": nbytes}, "weight_map": homes}, indent=2) + "\n"
+
+
 def _fp32_beside(model: Any, target: Description) -> dict[str, tuple[str, ...]]:
     """For every name of every tensor of the model. Buffers, such as a router's bias, always keep their precision."""
     tensors = stored_tensors(model)
@@ -165,8 +174,17 @@ def _fp32_beside(model: Any, target: Description) -> dict[str, tuple[str, ...]]:
     }
 
 
+def _expert_names(target: Description) -> dict[str, tuple[str, ...]]:
+    """From each name of a matrix in a stack of experts, to all of them: the files' own, and the model's."""
+    unstacked = (piece for piece, keys in zip(target.pieces, target.keys, strict=True) if keys[0] not in piece.names)
+    return {name: piece.names for piece in unstacked for name in piece.names}
+
+
 def _tensors_of(
-    original: StoredFile, converted: StoredFile, fp32_beside: dict[str, tuple[str, ...]]
+    original: StoredFile,
+    converted: StoredFile,
+    fp32_beside: dict[str, tuple[str, ...]],
+    expert_names: dict[str, tuple[str, ...]],
 ) -> Iterator[FileTensor]:
     """Both describe the same file, so a part belongs to the tensor among whose bytes it starts."""
     stored = sorted(original.stored, key=lambda each: (each.start, each.piece.nbytes))
@@ -175,6 +193,7 @@ def _tensors_of(
     for piece, start, strides in converted.stored:
         names = tuple(name for name in piece.names if name in fp32_beside)
         if names and piece.nbytes:
+            names = tuple(dict.fromkeys([*names, *expert_names.get(names[0], ())]))
             at = bisect_right(starts, start) - 1
             parts[at].append(Part(replace(piece, names=names), (start - starts[at]) // piece.itemsize, strides))
     for (piece, _, _), own in zip(stored, parts, strict=True):

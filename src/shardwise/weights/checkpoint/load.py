@@ -14,7 +14,7 @@ from shardwise.weights.adapters import huggingface
 from shardwise.weights.adapters.describe import Rename, counterpart, describe
 from shardwise.weights.adapters.module import derived_buffers, materialise, unwrap
 from shardwise.weights.adapters.shard import State
-from shardwise.weights.checkpoint import conversions, dcp, manifest, safetensors, ties, verify
+from shardwise.weights.checkpoint import conversions, dcp, manifest, quantised, safetensors, ties, verify
 from shardwise.weights.checkpoint.places import Place, Url, place_of, store_failures
 from shardwise.weights.checkpoint.reading import lanes_for, read_copies
 from shardwise.weights.checkpoint.stored import StoredFile
@@ -34,7 +34,8 @@ def load(
     Args:
         state: a module or a dict. A module may be on the meta device, sharded or not.
         path: a safetensors file, a Hugging Face folder, a checkpoint of `shardwise.save`, or a
-            `torch.distributed.checkpoint` folder. All but the last may be a URL.
+            `torch.distributed.checkpoint` folder. All but the last may be a URL. A release in block-scaled fp8 or
+            MXFP4 is dequantised, unless the state holds such values itself.
         budget: a hard limit on the buffers used.
         rename: gives a tensor's name in the files, or None to leave it out.
         device: where tensors on the meta device get their memory. By default this process's accelerator.
@@ -47,7 +48,11 @@ def load(
         files = _open(source, model, target.pieces)
     if isinstance(state, nn.Module) and model is unwrap(state) and ties.untie_what_differs(model, files, budget):
         target = describe(state, rename)
-    copies = plan_load(files, model, target.pieces)
+    try:
+        copies = plan_load(files, model, target.pieces)
+    except LayoutError:
+        quantised.refuse_other_methods(source)  # which would be the cause
+        raise
 
     # A store's bytes are checked as they are read, so there this only keeps damage away from values that exist.
     has_values = not all(view.is_meta for view in target.views)
@@ -68,7 +73,9 @@ def _open(source: Place, model: Any, wanted: Holding) -> list[StoredFile]:
     if unfinished or manifest.is_checkpoint(source):
         return verify.open_files(source, manifest.read(source))
     if not dcp.is_folder(source):
-        return in_logical_terms(safetensors.open_weights(source), model)  # type: ignore[type-var]
+        if any(map(quantised.is_raw, wanted)):
+            return in_logical_terms(safetensors.open_weights(source), model)  # type: ignore[type-var]
+        return in_logical_terms(quantised.open_dequantised(source), model)
     if isinstance(source, Url):
         raise InputError(f"{source} is a torch.distributed.checkpoint folder, which is read only from a path; copy it")
     return [file.with_experts_apart() for file in dcp.open_folder(source, wanted)]
@@ -95,12 +102,10 @@ def _with_tied_names(pieces: Holding, model: Any) -> list[Piece]:
 
 def _refuse_quantised(files: list[StoredFile], sources: Holding, wanted: Holding) -> None:
     """An fp8 weight without its scale would load as the wrong values."""
-
-    def is_fp8(piece: Piece) -> bool:
-        return piece.dtype.startswith("float8")
-
-    if (fp8 := [piece.name for piece in sources if is_fp8(piece)]) and not any(map(is_fp8, wanted)):
-        raise InputError(f"{files[0].path.parent} is quantised ({listed(fp8, 2)}); use the model's bf16 release")
+    if (fp8 := [piece.name for piece in sources if quantised.is_fp8(piece)]) and not any(map(quantised.is_fp8, wanted)):
+        folder = files[0].path.parent
+        quantised.refuse_other_methods(folder)
+        raise InputError(f"{folder} is quantised ({listed(fp8, 2)}), and has no config.json that says how")
 
 
 def _prepare(model: nn.Module, on: torch.device) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from shardwise.errors import InputError
 from shardwise.weights.adapters.describe import Description
-from shardwise.weights.checkpoint import commit, form, safetensors
+from shardwise.weights.checkpoint import commit, form, quantised, safetensors
 from shardwise.weights.checkpoint.form import FileTensor, Form
 from shardwise.weights.checkpoint.reading import FileSource, lanes_for
 from shardwise.weights.checkpoint.stored import StoredFile
@@ -26,7 +26,7 @@ class Original(NamedTuple):
 
 def of_folder(folder: Path, model: Any) -> Original:
     """`model` is built from the folder in bf16, and may be on the meta device."""
-    return Original(form.of_folder(folder, model), safetensors.open_weights(folder))
+    return Original(form.of_folder(folder, model), quantised.open_dequantised(folder))
 
 
 def copy_box(source: FileSource, tensor: FileTensor, box: Box, values: torch.Tensor) -> None:

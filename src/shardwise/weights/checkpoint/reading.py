@@ -15,12 +15,14 @@ import torch
 from shardwise.errors import CheckpointError, DamagedCheckpointError
 from shardwise.weights import device, disk
 from shardwise.weights.adapters.describe import Description
-from shardwise.weights.checkpoint import ranges
+from shardwise.weights.checkpoint import dequantising, ranges
 from shardwise.weights.checkpoint.places import CONNECTIONS, Place, Url
 from shardwise.weights.checkpoint.stored import StoredFile, StoredPiece
 from shardwise.weights.layout import Box, Copy, Directory, Piece, plan
 from shardwise.weights.transport.lanes import Lanes
 from shardwise.weights.transport.packing import Packed, Read
+
+_MOST_TILE_BYTES = 6 << 20  # of temporaries, for dequantising
 
 _Job = TypeVar("_Job")
 
@@ -86,20 +88,28 @@ def opened(path: Path) -> Iterator[OpenFile]:
 
 def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Description, lanes: Lanes) -> None:
     by_file: dict[int, list[Read]] = defaultdict(list)
+    tiles: list[dequantising.Tile] = []
+    # A lane also has its buffer and a window on the file, and the allocator keeps some of what a tile has freed.
+    tile_elements = max(1, min(_MOST_TILE_BYTES, lanes.budget // (4 * lanes.count)) // dequantising.BYTES_AN_ELEMENT)
     for copy in sorted(copies, key=lambda copy: files[copy.holder].stored[copy.source].start):
-        piece, _, strides = files[copy.holder].stored[copy.source]
-        view = target.view(copy.target, copy.box)
-        read = Read(copy.source, copy.box.within(piece.box), device.dtype_named(piece.dtype), view)
-        by_file[copy.holder] += _cut_to_span(read, strides, lanes.batch_bytes // piece.itemsize)
+        holder = files[copy.holder]
+        piece, _, strides = source = holder.stored[copy.source]
+        box, view = copy.box.within(piece.box), target.view(copy.target, copy.box)
+        if holder.is_quantised(source):
+            tiles += dequantising.tiles_of(holder, source, box, view, tile_elements)
+        else:
+            read = Read(copy.source, box, device.dtype_named(piece.dtype), view)
+            by_file[copy.holder] += _cut_to_span(read, strides, lanes.batch_bytes // piece.itemsize)
     in_store = []
-    for holder, reads in by_file.items():
-        path, stored, _ = files[holder]
+    for number, reads in by_file.items():
+        path, stored = files[number].path, files[number].stored
         if isinstance(path, Url):
-            in_store += ranges.ranges_of_reads(files[holder], reads, lanes.batch_bytes)
+            in_store += ranges.ranges_of_reads(files[number], reads, lanes.batch_bytes)
         else:
             with opened(path) as file:
                 share_out(lanes, reads, partial(_read, stored, file))
     share_out(lanes, in_store, ranges.fetch)
+    share_out(lanes, tiles, lambda tile, buffer: dequantising.fill(tile, partial(_read_box, lanes.batch_bytes, buffer)))
 
 
 class FileSource:
@@ -117,6 +127,21 @@ class FileSource:
         values = torch.empty(box.size, dtype=torch.float32, device=device.HOST)
         self.fill(Description([Piece((name,), shape, box, "float32")], [values]))
         return values
+
+
+def _read_box(batch_bytes: int, buffer: Callable[[], torch.Tensor], file: StoredFile, box: Box) -> torch.Tensor:
+    """A box of the file's one piece, as it is stored, read on this thread."""
+    ((piece, _, strides),) = file.stored
+    values = torch.empty(box.size, dtype=device.dtype_named(piece.dtype), device=device.HOST)
+    reads = _cut_to_span(Read(0, box, values.dtype, values), strides, batch_bytes // piece.itemsize)
+    if isinstance(file.path, Url):
+        for wanted in ranges.ranges_of_reads(file, reads, batch_bytes):
+            ranges.fetch(wanted, buffer)
+    else:
+        with opened(file.path) as open_file:
+            for read in reads:
+                _read(file.stored, open_file, read, buffer)
+    return values
 
 
 def _cut_to_span(read: Read, strides: Sequence[int], most: int) -> list[Read]:

@@ -93,7 +93,7 @@ def decode_header(path: Place, beginning: bytes, size: int) -> tuple[list[Stored
 def entry_of(folder: PlaceKind) -> PlaceKind | None:
     """The weights file or the index that transformers starts from in a model's folder, if there is one."""
     config = folder / "config.json"
-    named = _read_json(config).get("transformers_weights") if config.is_file() else None
+    named = read_json(config).get("transformers_weights") if config.is_file() else None
     if named is None:
         return next((folder / name for name in (SINGLE, INDEX) if (folder / name).exists()), None)
     if not str(named).endswith((".safetensors", _INDEX_SUFFIX)):
@@ -149,7 +149,9 @@ def open_weights(path: PlaceKind) -> list[StoredFile]:
             home = homes[piece.name]
             if home != file.path and path / listed_homes.get(piece.name, "") != home:
                 raise InputError(f"{piece.name} is in both {file.path} and {home}; keep or name one of them")
-    return [StoredFile(each, [s for s in stored if homes[s.piece.name] == each]) for each, stored, _ in files]
+    return [
+        file._replace(stored=[each for each in file.stored if homes[each.piece.name] == file.path]) for file in files
+    ]
 
 
 def _inside(folder: PlaceKind, name: str, named_by: Place) -> PlaceKind:
@@ -158,7 +160,7 @@ def _inside(folder: PlaceKind, name: str, named_by: Place) -> PlaceKind:
     return folder / name
 
 
-def _read_json(path: Place) -> dict[str, Any]:
+def read_json(path: Place) -> dict[str, Any]:
     """With Python's own parser, as a config may hold `Infinity`."""
     try:
         return dict(json.loads(_read_without_mark(path)))

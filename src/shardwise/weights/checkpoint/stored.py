@@ -42,10 +42,33 @@ class Segment(NamedTuple):
             )
 
 
+class QuantisedTensor(NamedTuple):
+    """The values and the scales of one tensor, each as the only piece of its file."""
+
+    name: str
+    values: "StoredFile"
+    scales: "StoredFile"
+    block: tuple[int, ...]  # how many elements share a scale, in each dimension of the values
+    is_mxfp4: bool = False  # two values a byte, and each expert's matrix transposed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In the model."""
+        shape = self.values.pieces[0].shape
+        return (shape[0], 2 * shape[2], shape[1]) if self.is_mxfp4 else shape
+
+
 class StoredFile(NamedTuple):
     path: Place
     stored: list[StoredPiece]
     segments: Sequence[Segment] = ()  # end to end, if the file is a checkpoint's
+    quantised: Sequence[tuple[StoredPiece, QuantisedTensor]] = ()  # in order, each with a place beyond the file's end
+
+    def is_quantised(self, stored: StoredPiece) -> bool:
+        return bool(self.quantised) and stored.start >= self.quantised[0][0].start
+
+    def quantised_at(self, start: int) -> tuple[StoredPiece, QuantisedTensor]:
+        return self.quantised[bisect_right(self.quantised, start, key=lambda each: each[0].start) - 1]
 
     def with_experts_apart(self) -> "StoredFile":
         """As they are in every state."""

@@ -25,6 +25,7 @@ from shardwise.weights import device
 from shardwise.weights.adapters.describe import describe
 from shardwise.weights.adapters.huggingface import compute_buffers
 from shardwise.weights.adapters.module import materialise
+from shardwise.weights.checkpoint import quantised
 from shardwise.weights.sync.connection import Pulled
 from shardwise.weights.sync.prefetch import Prefetch
 
@@ -38,14 +39,15 @@ class BuiltinEngine:
         self._model = on_meta(setup.model.path, self._dtype)
         self._routing = routing.examine(self._model) if setup.records_routing else None
         self._adapters = Adapters(self._model, setup.lora, self._dtype) if setup.lora.rank else None
-        if setup.files and not self._adapters:
+        dequantises = setup.files and quantised.is_dequantised(Path(setup.model.path))
+        if setup.files and not (self._adapters or dequantises):
             self._model = type(self._model).from_pretrained(setup.model.path, dtype=self._dtype).to(self._on)
         materialise(self._model.requires_grad_(False), self._on)
         compute_buffers(self._model)
-        if self._adapters:
+        if self._adapters or dequantises:
             load_base(self._model, setup.model.path, setup.budget)
-            if setup.files:
-                read_adapters(self._adapters, setup.files.adapter)
+        if self._adapters and setup.files:
+            read_adapters(self._adapters, setup.files.adapter)
         self._vision = Vision(setup.model.path, setup.model.image_options)
         self._freed: list[tuple[torch.UntypedStorage, int]] = []
         self._base = Parking("host", Path())

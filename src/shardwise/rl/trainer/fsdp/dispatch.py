@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import pad
 
@@ -52,14 +53,19 @@ def split(module: Any, meshes: Meshes) -> None:
     """Leave a module with this rank's experts. It is called as before, and finds the others on their ranks."""
     assert meshes.experts
     mesh, tp_mesh = meshes.experts["ep"], meshes.dense["tp"]
-    for slot in slots_of(module).values():
-        shards = distribute_tensor(slot.parameter, mesh, [Shard(0)], src_data_rank=None)
-        slot.module.register_parameter(slot.name, nn.Parameter(shards, slot.parameter.requires_grad))
-    module.num_experts //= mesh.size()
+    keep_own(module, mesh)
     own = partial(_through_own, module, module.forward)
     module.forward = partial(_through_all, own, module.num_experts, mesh.get_group())
     if tp_mesh.size() > 1:
         module.forward = partial(_each_token_once, module.forward, tp_mesh.get_group())
+
+
+def keep_own(module: Any, mesh: DeviceMesh) -> None:
+    """Deal the experts out to the ranks of the mesh, each with its adapters."""
+    for slot in slots_of(module).values():
+        shards = distribute_tensor(slot.parameter, mesh, [Shard(0)], src_data_rank=None)
+        slot.module.register_parameter(slot.name, nn.Parameter(shards, slot.parameter.requires_grad))
+    module.num_experts //= mesh.size()
 
 
 def _through_all(
@@ -83,7 +89,7 @@ def _through_all(
 
 
 def _through_own(module: Any, forward: _Experts, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    with _local_parameters(module):
+    with local_parameters(module):
         if len(tokens):
             return forward(tokens, chosen, weights)
         # A token of zeros stands in, so that this rank has gradients, and joins the others' backward collectives.
@@ -101,7 +107,7 @@ def _each_token_once(
 
 
 @contextmanager
-def _local_parameters(module: nn.Module) -> Iterator[None]:
+def local_parameters(module: nn.Module) -> Iterator[None]:
     """The module's code sees plain tensors, with only this rank's experts."""
     slots = slots_of(module).values()
     for slot in slots:

@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from shardwise.errors import InputError
 from shardwise.rl.model.build import language_model
+from shardwise.rl.model.collectives import sum_gradient, sum_value
+from shardwise.rl.model.lora import parts_to_split
+from shardwise.rl.trainer.fsdp import dispatch
 from shardwise.weights.adapters import experts
 
 _COLUMNS, _ROWS, _PER_HEAD = "colwise", "rowwise", "replicated_with_grad_allreduce"
@@ -55,14 +56,18 @@ def choose(model: Any, tp: int) -> Splits:
         counts = [model.get_submodule(path).weight.shape[0] for path, style in styles.items() if style == _COLUMNS]
         if hasattr(module, "is_causal"):
             counts += [config.num_attention_heads, getattr(config, "num_key_value_heads", None) or tp]
-        holders = {name.rpartition(".")[0] for name, _ in module.named_parameters(parent)}
+        inside = tuple(f"{path}." for path in styles)
         if (
             {_COLUMNS, _ROWS} <= set(styles.values()) <= {_COLUMNS, _ROWS, _PER_HEAD}
-            and holders <= styles.keys()
+            and all(name.startswith(inside) for name, _ in module.named_parameters(parent))
             and not any(count % tp for count in counts)
         ):
-            splits.linear.update({path: style for path, style in styles.items() if style != _PER_HEAD})
-            splits.per_head.extend(path for path, style in styles.items() if style == _PER_HEAD)
+            for path, style in styles.items():
+                if style == _PER_HEAD:
+                    splits.per_head.append(path)
+                else:
+                    parts = parts_to_split(path, model.get_submodule(path), by_outputs=style == _COLUMNS)
+                    splits.linear.update(dict.fromkeys(parts, style))
         else:
             splits.whole.append(parent)
     if not (splits.linear or splits.experts):
@@ -76,58 +81,19 @@ def split(model: Any, splits: Splits, mesh: DeviceMesh) -> None:
         parallelize_module(model.get_submodule(path), mesh, way, src_data_rank=None)
     for path in splits.experts:
         module = model.get_submodule(path)
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            shards = distribute_tensor(parameter, mesh, [Shard(0)], src_data_rank=None)
-            module.register_parameter(name, nn.Parameter(shards, parameter.requires_grad))
-        module.num_experts //= mesh.size()
+        dispatch.keep_own(module, mesh)
         module.forward = partial(_through_own_experts, module, module.forward, mesh)
 
 
 def _through_own_experts(
     module: Any, forward: Callable[..., Tensor], mesh: DeviceMesh, hidden: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
-    hidden, weights = (_sum_gradient(each, mesh.get_group()) for each in (hidden, weights))
+    hidden, weights = (sum_gradient(each, mesh.get_group()) for each in (hidden, weights))
     chosen = chosen - mesh.get_local_rank() * module.num_experts
     ours = (chosen >= 0) & (chosen < module.num_experts)
     weights, chosen, computed = weights * ours, chosen * ours, ours.clone()
     computed[0, 0] = True  # perhaps at no weight, so that a rank whose experts nobody chose still has gradients
     token, slot = computed.nonzero(as_tuple=True)
-    local = {name: parameter.to_local() for name, parameter in module.named_parameters(recurse=False)}
-    vars(module).update(local)
-    try:
+    with dispatch.local_parameters(module):
         outputs = forward(hidden[token], chosen[token, slot, None], weights[token, slot, None])
-    finally:
-        for name in local:
-            del vars(module)[name]
-    return _sum_value(torch.zeros_like(hidden).index_add(0, token, outputs), mesh.get_group())
-
-
-def _summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
-
-
-class _SumValue(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _summed(tensor, group)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-class _SumGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        context.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _summed(gradient, context.group), None
-
-
-_sum_value: Callable[[Tensor, dist.ProcessGroup], Tensor] = _SumValue.apply
-_sum_gradient: Callable[[Tensor, dist.ProcessGroup], Tensor] = _SumGradient.apply
+    return sum_value(torch.zeros_like(hidden).index_add(0, token, outputs), mesh.get_group())
