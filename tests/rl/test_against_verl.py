@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from shardwise.rl.algorithms.advantages import ESTIMATORS
-from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference
+from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference, value_loss
+from shardwise.rl.algorithms.returns import gae, whitened
 from shardwise.rl.algorithms.settings import Aggregation, AlgorithmSettings
 from shardwise.rl.algorithms.weighting import token_weights
 from shardwise.rl.rewards.verl import by_data_source
@@ -87,6 +88,27 @@ def test_kl(theirs, estimator):
     logprobs, reference = fresh_logprobs(), OLD * 4
     expected = theirs.kl_penalty(logprobs, reference, estimator)
     assert_same_with_gradient(kl_to_reference(logprobs, reference, estimator), expected, logprobs)
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(1.0, 1.0), (0.9, 0.7), (1.0, 0.0), (0.0, 1.0)])
+def test_gae_passes_over_tokens_that_were_not_sampled(theirs, gamma, lam):
+    mask = MASK & (torch.arange(WIDTH) != 2)
+    rewards, values = drawn(*OLD.shape, seed=5) * mask, drawn(*OLD.shape, seed=6)
+    expected = theirs.compute_gae_advantage_return(rewards, values, mask.double(), gamma, lam)
+    rows = [gae(rewards[at][own].numpy(), values[at][own].numpy(), gamma, lam) for at, own in enumerate(mask)]
+    advantages, returns = zip(*rows, strict=True)
+    for found, wanted in zip((whitened(advantages), returns), expected, strict=True):
+        np.testing.assert_allclose(np.concatenate(found), wanted[mask], atol=1e-5)
+
+
+@pytest.mark.parametrize("aggregation", Aggregation.__args__)
+def test_the_value_loss(theirs, aggregation):
+    values, returns = fresh_logprobs(), ROLLOUT
+    expected, clip_fraction = theirs.compute_value_loss(values, returns, OLD, MASK, 0.3, aggregation)
+    losses, clipped = value_loss(values[MASK], returns[MASK], OLD[MASK], 0.3)
+    weights = torch.tensor(token_weights(aggregation, LENGTHS.tolist(), WIDTH), dtype=torch.float64)
+    assert_same_with_gradient(weights[MASK.nonzero()[:, 0]] @ losses, expected, values)
+    assert 0 < clipped.double().mean() == pytest.approx(clip_fraction.item())
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from shardwise.rl.algorithms.advantages import ESTIMATORS
 from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, kl_to_reference, ppo
+from shardwise.rl.algorithms.returns import gae, whitened
 from shardwise.rl.algorithms.settings import ADVANTAGES, LOSSES, AlgorithmSettings
 from shardwise.rl.algorithms.weighting import overlong_shaping
 
@@ -27,6 +29,13 @@ def test_grpo():
 def test_equal_rewards_give_exactly_no_advantage(name):
     assert not advantages(name, [[0.35] * 8, [0.7] * 8]).any()
     assert not advantages(name, [[0.1] * 3], torch.float64).any()
+
+
+@pytest.mark.parametrize("lengths", [[0], [1], [3, 0, 5]])
+def test_tokens_with_equal_returns_get_no_advantage(lengths):
+    rewards = [np.float32(0.35) * (np.arange(length) == length - 1) for length in lengths]
+    found = whitened([gae(each, np.zeros_like(each), 1.0, 1.0)[0] for each in rewards])
+    assert [each.tolist() for each in found] == [[0] * length for length in lengths]
 
 
 def test_the_clip_cuts_the_gradient_only_where_the_move_has_paid():

@@ -137,7 +137,7 @@ def make_mistakes(config):
             "longer than": lambda: session.rollout([{"prompt": "a" * 99, "answer": "1"}]).result(60),
             "restore must come before": session.restore,
             "advantages": lambda: session.forward_backward([datum]),
-            "critic": lambda: session.forward([datum], model="critic"),
+            "set teacher.path": lambda: session.forward([datum], model="teacher"),
             "lr must be a finite": lambda: session.optim_step(float("nan")),
             "cannot have the key provenance": lambda: session.save(1, {"provenance": 1}),
             "not plain data": lambda: session.save(1, {"a": object()}),

@@ -167,7 +167,7 @@ def refuse(file):
         ([good[0]], "not a Datum"),
         ([good, "pop"], "not 'pop'; did you mean ppo"),
         ([good, f"{file}:ow"], "has no function ow; did you mean own"),
-        ([good, "ppo", "critic"], "model must be policy or reference, not 'critic'"),
+        ([good, "ppo", "actor"], "model must be policy, reference, critic, teacher or reward, not 'actor'"),
         ([good, "ppo", "reference"], "the reference is frozen"),
     ]:
         with pytest.raises(InputError, match=message):

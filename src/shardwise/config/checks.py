@@ -41,6 +41,9 @@ def check_settings(config: Config) -> None:
         "agent.kwargs needs agent.environment, agent.rollout or agent.tools=verl": config.agent.kwargs
         and not (config.agent.environment or config.agent.rollout or config.agent.tools == [VERL]),
         "algorithm.loss=sft samples nothing, so it takes no agent": algorithm.loss == SFT and config.agent.named,
+        "algorithm.loss=sft samples nothing, so it takes no teacher or critic": algorithm.loss == SFT
+        and (config.teacher.path or config.has_critic),
+        "critic.warmup needs algorithm.advantage=gae": config.critic.warmup and algorithm.advantage != "gae",
         "val.every is set, but data.val is not": config.val.every and not config.data.val,
         "trainer.ranks must be a multiple of trainer.tp times trainer.replicas": trainer.ranks
         % (trainer.tp * trainer.replicas),
@@ -78,7 +81,7 @@ def check_settings(config: Config) -> None:
             if ":" not in reference and not reference.startswith("<"):
                 form = "file.py:Class" if key == "agent.environment" else "file.py:function"
                 raise InputError(f"{key}: {reference!r} is not of the form {form}")
-    if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo"):
+    if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo") and config.reward != "none":
         log.warning("with rollout.n=1 every advantage is 0, so rewards cannot teach the model anything")
 
 
@@ -134,6 +137,9 @@ def check_surroundings(config: Config) -> None:
             if os.path.exists(source) and not (os.path.isfile(source) or os.path.isdir(source)):
                 raise InputError(f"{key}: {source} is a pipe or a device; a run reads its prompts from a file")
     check_model_path(config)
+    for key, path in (("teacher.path", config.teacher.path), ("critic.path", config.critic.path)):
+        if path and not (os.path.isdir(path) or _HUB_NAME.fullmatch(path)):
+            raise InputError(f"{key}: there is no folder {path}")
     if config.trainer.offload.dir and not os.path.isdir(config.trainer.offload.dir):
         raise InputError(f"trainer.offload.dir: there is no folder {config.trainer.offload.dir}")
     if config.scoring.kwargs and config.reward in BUILT_IN:

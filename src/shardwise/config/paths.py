@@ -11,7 +11,8 @@ from shardwise.weights.store import check_url, is_url
 
 FUNCTION_KEYS = ("reward", "algorithm.advantage", "algorithm.loss", "agent.tools", "agent.environment", "agent.rollout")
 BASE_MODEL = "base-model"  # in the run folder: what was made of a `model.path` that is a run or a checkpoint
-_INPUT_KEYS = ("model.path", "data.train", "data.val", "data.template", "generator.python", *FUNCTION_KEYS)
+_MODEL_KEYS = ("model.path", "teacher.path", "critic.path")
+_INPUT_KEYS = (*_MODEL_KEYS, "data.train", "data.val", "data.template", "generator.python", *FUNCTION_KEYS)
 _OUTPUT_KEYS = ("run.dir", "trainer.offload.dir")
 
 
@@ -45,7 +46,7 @@ def resolve(values: dict[str, Any], beside: Path) -> dict[str, Any]:
                 refuse_url(text, name)
                 if "\0" in text:
                     raise InputError(f"{name}: a path cannot have a null character")
-        if name == "model.path" or (name == "data.template" and value not in ("model", "raw")):
+        if name in _MODEL_KEYS or (name == "data.template" and value not in ("model", "raw")):
             resolved[name] = found(value)
         elif name in ("data.train", "data.val"):
             resolved[name] = [path for each in value for path in matching(each)]

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from msgspec.structs import replace
+
 from shardwise.base.settings import Count, CountOrZero, Positive, Section, Text, doc
 from shardwise.rl.agents.settings import AgentSettings
 from shardwise.rl.algorithms.settings import AlgorithmSettings
@@ -9,7 +11,7 @@ from shardwise.rl.data.settings import DataSettings, RolloutSettings, SftSetting
 from shardwise.rl.generator.settings import GeneratorSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.rewards.settings import ScoringSettings
-from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
+from shardwise.rl.trainer.settings import CriticSettings, OptimSettings, TeacherSettings, TrainerSettings
 from shardwise.rl.workers.settings import LaunchSettings
 from shardwise.weights.sync.settings import SyncSettings
 
@@ -53,6 +55,8 @@ class Config(Section, frozen=True):
     sft: SftSettings = SftSettings()
     val: ValidationSettings = ValidationSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    critic: CriticSettings = CriticSettings()
     lora: LoraSettings = LoraSettings()
     optim: OptimSettings = OptimSettings()
     trainer: TrainerSettings = TrainerSettings()
@@ -60,6 +64,15 @@ class Config(Section, frozen=True):
     sync: SyncSettings = SyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     launch: LaunchSettings = LaunchSettings()
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether one is loaded from the start. A `Session` also loads one when it is first used."""
+        return self.algorithm.advantage == "gae" or self.critic.path is not None
+
+    @property
+    def critic_optim(self) -> OptimSettings:
+        return replace(self.optim, lr=self.critic.lr)
 
     @property
     def functions(self) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from shardwise.config.sections import CheckpointSettings
@@ -17,12 +17,12 @@ from shardwise.weights.checkpoint.places import Place, PlaceKind, Url, copy_obje
 
 CHECKPOINTS = "checkpoints"  # in the run folder, or at its URL
 PROVENANCE = "provenance"  # in a checkpoint's `extra`
-_NAME = re.compile(r"step-(\d+)")
+_STEP, _CRITIC = "step", "critic"  # a checkpoint's folder is one of these, a hyphen and the step
 
 log = logging.getLogger(__name__)
 
 
-def on_disk(folder: Path) -> dict[int, Path]:
+def on_disk(folder: Path, kind: str = _STEP) -> dict[int, Path]:
     """By step, oldest first. A folder gets such a name only once it is whole."""
     try:
         names = os.listdir(folder)  # noqa: PTH208  (`glob` takes an error for an empty folder, and the run would restart)
@@ -30,7 +30,7 @@ def on_disk(folder: Path) -> dict[int, Path]:
         return {}
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from None
-    return {step: folder / f"step-{step}" for step in _steps_among(names)}
+    return {step: folder / f"{kind}-{step}" for step in _steps_among(names, kind)}
 
 
 def in_store(folder: Url) -> dict[int, Url]:
@@ -87,8 +87,19 @@ def open_checkpoints(folder: RunFolder, settings: CheckpointSettings) -> "Checkp
     return Checkpoints(folder, settings)
 
 
-def _steps_among(names: Iterable[str]) -> list[int]:
-    return sorted(int(match[1]) for name in names if (match := _NAME.fullmatch(name)))
+def critic_beside(checkpoint: str) -> str:
+    """Where the critic that belongs to the checkpoint at this path or URL is kept."""
+    location, _, step = checkpoint.rpartition(f"/{_STEP}-")
+    return f"{location}/{_CRITIC}-{step}"
+
+
+def _steps_among(names: Iterable[str], kind: str = _STEP) -> list[int]:
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"{kind}-(\d+)", name)))
+
+
+def _strays_among(critics: Iterable[int], kept: Collection[int]) -> list[int]:
+    """The critics whose step is gone or never came. One after the newest step may belong to a save under way."""
+    return [step for step in critics if step not in kept and step < max(kept, default=0)]
 
 
 def _is_ahead_of_disk(steps: Iterable[int], run_dir: Path) -> bool:
@@ -102,7 +113,7 @@ class Checkpoints:
         self._folder, self._settings = folder.path / CHECKPOINTS, settings
         self._saved_at = time.monotonic()
         self.location = str(self._folder)
-        for leftover in self._folder.glob(".step-*"):
+        for leftover in (*self._folder.glob(f".{_STEP}-*"), *self._folder.glob(f".{_CRITIC}-*")):
             shutil.rmtree(leftover)
 
     def existing(self) -> dict[int, str]:
@@ -129,12 +140,16 @@ class Checkpoints:
 
     def prune(self, best: int | None) -> None:
         """Delete all but those to keep. Only whole ones count, so a save under way costs no older checkpoint."""
-        for step in self._unwanted(on_disk(self._folder), best):
-            self._delete_from_disk(step)
+        whole = on_disk(self._folder).keys()
+        unwanted = self._unwanted(whole, best)
+        self._prune_disk(unwanted, whole - set(unwanted))
 
     def set_aside(self, step: int) -> str:
         """Keep a damaged checkpoint where no resume will try it. Returns where that is."""
-        return str((self._folder / f"step-{step}").rename(_name_for_damaged(self._folder, step)))
+        aside = (self._folder / f"step-{step}").rename(_name_for_damaged(self._folder, step))
+        if (critic := self._folder / f"{_CRITIC}-{step}").exists():
+            critic.rename(aside / _CRITIC)
+        return str(aside)
 
     def close(self) -> None:
         """Call this after the last save has ended."""
@@ -143,8 +158,12 @@ class Checkpoints:
         older = sorted(steps)[: -self._settings.keep]
         return [step for step in older if not (self._settings.keep_best and step == best)]
 
-    def _delete_from_disk(self, step: int) -> None:
-        shutil.rmtree((self._folder / f"step-{step}").rename(self._folder / f".step-{step}.old"))
+    def _prune_disk(self, unwanted: Iterable[int], kept: Collection[int]) -> None:
+        """A step goes before its critic, so that a kill leaves no step without one."""
+        names = [f"{_STEP}-{step}" for step in unwanted]
+        names += [f"{_CRITIC}-{step}" for step in _strays_among(on_disk(self._folder, _CRITIC), kept)]
+        for name in names:
+            shutil.rmtree((self._folder / name).rename(self._folder / f".{name}.old"))
 
 
 class _CheckpointsAtUrl(Checkpoints):
@@ -182,26 +201,32 @@ class _CheckpointsAtUrl(Checkpoints):
     def prune(self, best: int | None) -> None:
         """Also deletes the files of older saves that never finished."""
         with store_failures():
-            begun = set(_steps_among(self._remote.store.children(self._remote.key).folders))
+            folders = self._remote.store.children(self._remote.key).folders
+            begun = set(_steps_among(folders))
             whole, local = in_store(self._remote).keys() & self._steps, on_disk(self._folder).keys()
             self._mirror.check_ours()
             unwanted = set(self._unwanted(whole | local, best))
             unfinished = {step for step in begun - whole if step < max(whole, default=0) and step != self._saving}
             for step in sorted((unwanted & whole) | unfinished):
                 self._delete_from_store(step)
-        for step in unwanted & local:
-            self._delete_from_disk(step)
+            kept = (whole | local) - unwanted
+            for step in _strays_among(_steps_among(folders, _CRITIC), kept):
+                self._delete_from_store(step, _CRITIC)
+        self._prune_disk(unwanted & local, kept)
 
     def set_aside(self, step: int) -> str:
         if step not in in_store(self._remote):
             return super().set_aside(step)
         with store_failures():
             self._mirror.check_ours()
-            damaged, aside = self._remote / f"step-{step}", _name_for_damaged(self._remote, step)
-            for name, size in damaged.objects().items():
-                copy_object(damaged / name, size, aside / name)
+            aside = _name_for_damaged(self._remote, step)
+            for kind, target in ((_STEP, aside), (_CRITIC, aside / _CRITIC)):
+                damaged = self._remote / f"{kind}-{step}"
+                for name, size in damaged.objects().items():
+                    copy_object(damaged / name, size, target / name)
             self._mirror.check_ours()
             self._delete_from_store(step)
+            self._delete_from_store(step, _CRITIC)
         return str(aside)
 
     def close(self) -> None:
@@ -212,9 +237,9 @@ class _CheckpointsAtUrl(Checkpoints):
         except ShardwiseError as error:
             log.warning("the run folder at %s is as it was at the last save: %s", self._mirror.root, error)
 
-    def _delete_from_store(self, step: int) -> None:
+    def _delete_from_store(self, step: int, kind: str = _STEP) -> None:
         """The manifest goes first, so that a kill leaves no checkpoint that lacks a file."""
-        folder = self._remote / f"step-{step}"
+        folder = self._remote / f"{kind}-{step}"
         folder.store.delete([(folder / manifest.NAME).key])
         folder.store.delete_folder(folder.key)
 

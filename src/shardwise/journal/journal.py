@@ -26,7 +26,7 @@ class Journal:
         self.folder, self._display, self._trackers = folder, Display(steps), trackers
         self.take_peak: Callable[[], Peak] = Peak
         self.after_line: Callable[[Line], None] | None = None  # gets a copy, as the file has it
-        self.validated: dict[int, float] = {}  # by step, how good the validation was
+        self.validated: dict[int, tuple[float, float]] = {}  # by step, how good the validation was
         self.lines_written = 0
         self._line: Line = {}
         self._peaks: list[Peak] = []  # of the phases under way, the outermost first
@@ -126,12 +126,12 @@ class Journal:
         self._peaks = [each.higher(peak) for each in self._peaks]
 
 
-def _merit(validation: Mapping[str, Any]) -> float:
-    """Higher is better: the mean reward, or in SFT the loss negated."""
+def _merit(validation: Mapping[str, Any]) -> tuple[float, float]:
+    """Higher is better: the mean reward, and among equal ones the KL to a teacher negated; in SFT the loss negated."""
     if "val/reward/mean" in validation:
-        return float(validation["val/reward/mean"])
+        return float(validation["val/reward/mean"]), -validation.get("val/teacher/kl", 0.0)
     loss = validation.get("val/loss")
-    return -loss if loss is not None and math.isfinite(loss) else -math.inf
+    return -loss if loss is not None and math.isfinite(loss) else -math.inf, 0.0
 
 
 def _headline(figures: Mapping[str, float]) -> str:
@@ -139,4 +139,5 @@ def _headline(figures: Mapping[str, float]) -> str:
     if "reward/mean" not in figures:
         return f"loss {figures['loss']:.3f}"
     passes = {name.rpartition("@")[0]: f"{name} {value:.3f}" for name, value in figures.items() if "/pass@" in name}
-    return ", ".join([f"reward {figures['reward/mean']:.3f}", *list(passes.values())[:4]])
+    teacher = [f"KL to the teacher {figures['teacher/kl']:.3f}"] if "teacher/kl" in figures else []
+    return ", ".join([f"reward {figures['reward/mean']:.3f}", *teacher, *list(passes.values())[:4]])

@@ -10,14 +10,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from shardwise.errors import RunError
 
-PHASES = ("generate", "score", "train", "sync", "validate", "save")
+PHASES = ("generate", "score", "advantages", "train", "sync", "validate", "save")
 
 
 class Display:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        columns = SpinnerColumn(), TextColumn("{task.description:<9}"), BarColumn(), MofNCompleteColumn()
+        columns = SpinnerColumn(), TextColumn("{task.description:<10}"), BarColumn(), MofNCompleteColumn()
         self._bar = Progress(
             *columns,
             TimeRemainingColumn(),
@@ -51,6 +51,10 @@ class Display:
         else:
             headline = f"loss {_shown(line.get('loss'), '.4f')}"
         parts = [f"step {line['step']:>{len(str(self._steps))}}/{self._steps}", headline]
+        if "teacher/kl" in line:
+            parts.append(f"KL to the teacher {_shown(line['teacher/kl'], '.3f')}")
+        if "critic/loss" in line:
+            parts.append(f"critic's loss {_shown(line['critic/loss'], '.3g')}")
         if "length/mean" in line:
             parts.append(f"length {line['length/mean']:.1f}")
         if line.get("turns/mean", 1) != 1:

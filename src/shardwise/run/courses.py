@@ -1,18 +1,19 @@
 """What a step learns from: sampled groups and their rewards, or in SFT the rows themselves."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Protocol
 
 from shardwise.journal.journal import Journal
 from shardwise.rl.algorithms.advantages import Estimator
 from shardwise.run import figures, sft
+from shardwise.run.credit import Credit, assign_credit, consults_models, teachers_figures
 from shardwise.run.feed import Progress, StepBatch, StepFeed
-from shardwise.run.groups import advantages_of
 from shardwise.run.inputs import Inputs
 from shardwise.run.refit import Timed
 from shardwise.run.session import BaseSession
-from shardwise.run.update import UpdateResult, update_policy
+from shardwise.run.update import Groups, UpdateResult, update_critic, update_policy
 
 Update = Callable[[float], UpdateResult]
 """Changes the weights, at a learning rate."""
@@ -44,6 +45,7 @@ class Reinforcement:
     ) -> None:
         self._session, self._config, self._estimator = session, inputs.config, estimator
         self._journal, self._phase, self._team = journal, phase, session.team
+        self._inputs = inputs
         self._feed = StepFeed(inputs.config, inputs, self._team.sampler, self._team.workers, progress)
 
     @property
@@ -55,19 +57,33 @@ class Reinforcement:
             batch = self._feed.batch(step)
         self._journal.divide("generate", "score", batch.waited)
         self._journal.add(figures.sample_figures(batch.sampled) | self._figures_of_the_batch(batch))
-        advantages = advantages_of(batch.chosen, self._estimator)
-        by_group = {id(group): each for group, each in zip(batch.chosen, advantages, strict=True)}
+        with self._phase("advantages") if consults_models(self._config) else nullcontext():
+            credit = assign_credit(self._session, batch.chosen, self._estimator, self._config)
+        self._journal.add(credit.metrics)
+        by_group = {id(group): each for group, each in zip(batch.chosen, credit.advantages, strict=True)}
         of_sampled = [by_group.get(id(group)) for group in batch.sampled]
         self._journal.add_samples(
             step, partial(figures.records, batch.sampled, of_sampled), self._session.tokenizer.decode
         )
         groups = [group.trajectories for group in batch.chosen]
-        return partial(update_policy, self._session, groups, advantages, self._config)
+        return partial(self._update, step, groups, credit)
 
     def validate(self, step: int) -> dict[str, float]:
         groups = self._team.workers.wait(self._team.sampler.validate(step))
         self._journal.folder.write_lines(f"samples/val-{step}.jsonl", figures.records(groups))
-        return figures.validation_figures(groups, self._config.val.passing)
+        found = figures.validation_figures(groups, self._config.val.passing)
+        return found | teachers_figures(self._session, groups) if self._config.teacher.path else found
+
+    def _update(self, step: int, groups: Groups, credit: Credit, lr: float) -> UpdateResult:
+        """Train the critic, if there is one, and after its warm-up the policy."""
+        session, config, results = self._session, self._config, []
+        if credit.returns:
+            critic_lr = config.critic_optim.lr_at(step, self._inputs.steps)
+            results.append(update_critic(session, groups, credit.values, credit.returns, config, critic_lr))
+        if step > config.critic.warmup:
+            results.append(update_policy(session, groups, credit.advantages, config, lr))
+        metrics = {name: value for result in results for name, value in result.metrics.items()}
+        return UpdateResult(metrics, sum(result.skipped_updates for result in results))
 
     def _figures_of_the_batch(self, batch: StepBatch) -> dict[str, float]:
         found: dict[str, float] = {}

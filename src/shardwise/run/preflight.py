@@ -10,6 +10,7 @@ from shardwise.rl.model import audit, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.trainer.fsdp.division import Division
+from shardwise.run.companions import check_companions
 from shardwise.run.inputs import Inputs
 from shardwise.run.origin import is_resuming
 from shardwise.weights import device
@@ -37,6 +38,8 @@ def examine_model(inputs: Inputs) -> Original | None:
             vllm_loading.check_adapters(model, facts, on_a_cpu=is_here and not device.count())
     if not Division(model, config.trainer).experts and config.trainer.ep > 1:
         raise InputError(f"trainer.ep: this {model.config.model_type} model has no stacked experts to split")
+    if inputs.purpose != "eval":
+        check_companions(inputs)
     return original
 
 

@@ -1,6 +1,7 @@
 """One's own training loop: sample, compute gradients, step, sync and save, on any layout."""
 
 import logging
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -11,15 +12,18 @@ import msgspec
 
 from shardwise.config import checks
 from shardwise.errors import CheckpointError, DamagedCheckpointError, InputError, listed
-from shardwise.journal.checkpoints import PROVENANCE
+from shardwise.journal.checkpoints import PROVENANCE, critic_beside
 from shardwise.rl.data.examples import RowReader
 from shardwise.rl.records.arrays import Reals
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.records.trajectory import Trajectory
 from shardwise.rl.trainer.messages import PassResult, StepResult
+from shardwise.rl.trainer.roles import CRITIC, POLICY
 from shardwise.run import api
 from shardwise.run.inputs import check_answers, needs_prompts, read_inputs
 from shardwise.run.orders import Order
+from shardwise.weights.checkpoint import manifest
+from shardwise.weights.checkpoint.places import place_of, store_failures
 
 if TYPE_CHECKING:  # these need transformers, which `from shardwise import *` must do without
     from shardwise.run.groups import Group
@@ -38,6 +42,8 @@ class _Counts(msgspec.Struct):
     version: int = 0
     slots: int = 0  # rows that have been sampled since the last sync; with the version they decide the seeds
     updates: int = 0
+    critic_updates: int = 0
+    critic: str | None = None  # in a checkpoint that has one, a random mark that the critic's own has too
 
 
 class BaseSession:
@@ -105,7 +111,8 @@ class BaseSession:
     def forward(self, data: Sequence[Datum], model: str = "policy") -> list[Reals]:
         """For each datum, its tokens' log-probabilities at `rollout.temperature`, and 0 where the weight is 0.
 
-        `model` is `policy`, or `reference` for the weights that the run began with.
+        `model` is `policy`, `reference` for the weights that the run began with, or `teacher`. With `critic`, each
+        entry is the value of the state before that token; with `reward`, the classifier's logit for the whole datum.
         """
         self._fill()
         with self.team.training():
@@ -118,8 +125,8 @@ class BaseSession:
 
         Args:
             data: with the columns that the loss reads.
-            loss: `ppo`, `gspo`, `cispo`, `sft` or `file.py:function`.
-            model: which to train.
+            loss: `ppo`, `gspo`, `cispo`, `sft` or `file.py:function`; for the critic, `value`.
+            model: `policy` or `critic`.
             logprobs: whether the result also has what `forward` would give.
         """
         self._fill()
@@ -129,13 +136,17 @@ class BaseSession:
     def optim_step(self, lr: float | None = None, model: str = "policy") -> StepResult:
         """Clip the gradient, apply it and clear it. By default `lr` follows the config's schedule, by these calls."""
         if lr is None:
-            steps = self._inputs.steps
-            lr = self._config.optim.lr_at(min(self._counts.updates + 1, steps), steps)
+            optim = self._config.critic_optim if model == CRITIC else self._config.optim
+            done = self._counts.critic_updates if model == CRITIC else self._counts.updates
+            lr = optim.lr_at(min(done + 1, self._inputs.steps), self._inputs.steps)
         self._fill()
-        with self.team.training(updates=True):
+        with self.team.training(updates=model == POLICY):
             result = self.team.trainer.optim_step(lr, model)
-        self._counts.updates += 1
-        self._unsynced = True
+        if model == CRITIC:
+            self._counts.critic_updates += 1
+        else:
+            self._counts.updates += 1
+            self._unsynced = True
         return result
 
     def sync(self) -> int:
@@ -147,7 +158,10 @@ class BaseSession:
         return synced.version
 
     def save(self, step: int, extra: Mapping[str, Any] | None = None) -> None:
-        """Save the weights, the optimizer and `extra`, which is plain data, as `checkpoints/step-N`."""
+        """Save the weights, the optimizer and `extra`, which is plain data, as `checkpoints/step-N`.
+
+        A critic is saved first, as `checkpoints/critic-N`. The two are restored together or not at all.
+        """
         if not _is_whole(step, least=0):
             raise InputError(f"save: step must be a whole number from 0, not {step!r}")
         if not isinstance(extra, Mapping | None):
@@ -167,17 +181,20 @@ class BaseSession:
         workplace.folder.lock.check()
         # A restored session hands its weights to the generator at once, as this one's next sync would.
         counts = self._after_a_sync() if self._unsynced else self._counts
+        counts = msgspec.structs.replace(counts, critic=secrets.token_hex(8) if trainer.has_critic else None)
+        path = workplace.checkpoints.path(step)
+        critic = (critic_beside(path), {CRITIC: counts.critic}) if counts.critic else None
         with self.team.training():
             provenance = msgspec.structs.replace(workplace.provenance, compute_dtype=trainer.compute_dtype())
             ours = msgspec.to_builtins({_COUNTS: counts, PROVENANCE: provenance})
             trainer.finish_saving()
             workplace.checkpoints.before_save(step)
-            trainer.save(workplace.checkpoints.path(step), {**extra, **ours}, background=background)
+            trainer.save(path, {**extra, **ours}, background=background, critic=critic)
         self.step = step
         workplace.checkpoints.note_saved()
 
     def _after_a_sync(self) -> _Counts:
-        return _Counts(self._counts.version + 1, 0, self._counts.updates)
+        return msgspec.structs.replace(self._counts, version=self._counts.version + 1, slots=0)
 
     def _fill(self) -> None:
         """Give the trainer the model's own weights, unless it has some. Every call begins with this."""
@@ -192,6 +209,8 @@ class BaseSession:
         self._begin()
 
     def _begin(self) -> None:
+        if self._config.has_critic:
+            self.team.trainer.load_critic()
         self._filled = True
         self.team.publish(self.version)
 
@@ -201,6 +220,7 @@ class BaseSession:
         for step, path in reversed(checkpoints.existing().items()):
             try:
                 extra = self.team.trainer.restore(path)
+                self._restore_critic(path, extra.get(_COUNTS, {}).get(CRITIC))
             except DamagedCheckpointError as error:
                 log.warning("%s; falling back to the checkpoint before it", error)
                 damaged.append(step)
@@ -213,6 +233,20 @@ class BaseSession:
         if damaged:
             raise CheckpointError(f"no checkpoint is whole; remove {checkpoints.location} to start again")
         return None
+
+    def _restore_critic(self, checkpoint: str, mark: str | None) -> None:
+        """That of a checkpoint, if it has one and there can be a use for it."""
+        trainer, path = self.team.trainer, critic_beside(checkpoint)
+        if mark is None and self._config.has_critic:
+            log.warning("%s was saved without a critic, so that starts from its model", checkpoint)
+        if mark is None or not (self._config.has_critic or self._inputs.purpose == "own loop"):
+            return
+        with store_failures():
+            if not (place_of(path, "checkpoint.url") / manifest.NAME).is_file():
+                raise DamagedCheckpointError(f"{path} is missing")
+        if trainer.restore(path, CRITIC).get(CRITIC) != mark:
+            trainer.forget_critic()
+            raise DamagedCheckpointError(f"{path} is from another save than {checkpoint}")
 
 
 class Session(BaseSession):

@@ -122,6 +122,6 @@ def _count_trained(data: Sequence[Datum]) -> int:
 
 
 def _warn_of_unused_keys(algorithm: AlgorithmSettings) -> None:
-    for key in ("kl_coef", "entropy_coef", "mini_batches", "epochs"):
+    for key in ("kl_coef", "kl_reward", "entropy_coef", "mini_batches", "epochs"):
         if getattr(algorithm, key) != getattr(AlgorithmSettings(), key):
             log.warning("algorithm.%s has no effect with algorithm.loss=sft; see sft.rows and run.epochs", key)

@@ -5,6 +5,8 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from shardwise.base import portable
+from shardwise.base.plugins import passed_from_python
 from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
@@ -14,8 +16,10 @@ from shardwise.rl.model.build import on_meta
 from shardwise.rl.records.requests import Sampling
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.ranks import Trainer
+from shardwise.rl.trainer.roles import CRITIC, TEACHER
 from shardwise.rl.workers.placement import Placement
 from shardwise.rl.workers.workers import Workers
+from shardwise.run import companions
 
 
 def start_trainer(
@@ -28,6 +32,11 @@ def start_trainer(
     distribution = Distribution(sampling.temperature, sampling.vocabulary, sampling.banned)
     if algorithm.loss == SFT:  # nothing is sampled, and validation is to measure what training does
         distribution = MODELS_OWN
+    folders = companions.locate(config, weights=True)
+    if config.trainer.backend != "fsdp":  # which the critic stays on
+        folders.setdefault(CRITIC, model_folder)
+    others = {role: companions.laid_out(folder, config.trainer) for role, folder in folders.items()}
+    passed_loss = passed_from_python.get(algorithm.loss)
     setup = TrainerSetup(
         model=replace(config.model, path=str(model_folder)),
         trainer=config.trainer,
@@ -43,5 +52,9 @@ def start_trainer(
         base=config.model.path,
         sync=config.sync,
         routing=routing.examine(on_meta(model_folder, torch.bfloat16)) if config.trainer.replay_routing else None,
+        passed_loss=portable.describe("loss", passed_loss) if passed_loss else None,
+        teacher=others.get(TEACHER),
+        critic=others.get(CRITIC),
+        reward_model=companions.reward_model(config),
     )
     return Trainer(workers, setup, placement, beside_generator=bool(config.rollout.ahead))

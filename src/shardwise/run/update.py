@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from shardwise.config.sections import Config
+from shardwise.rl.algorithms.settings import VALUE
 from shardwise.rl.algorithms.weighting import token_weights
 from shardwise.rl.records.arrays import Reals
-from shardwise.rl.records.datum import Datum
+from shardwise.rl.records.datum import ColumnParts, Datum
+from shardwise.rl.records.per_token import as_columns
 from shardwise.rl.records.trajectory import Trajectory
 from shardwise.rl.trainer.messages import PassResult, StepResult
+from shardwise.rl.trainer.roles import CRITIC
 
 Groups = Sequence[Sequence[Trajectory]]
-Advantages = Sequence[Sequence[float]]
+Advantages = Sequence[Sequence[float | Reals]]  # for each trajectory, one number or one for each sampled token
+ByToken = Sequence[Sequence[Reals]]
 
 
 class Verbs(Protocol):
@@ -64,6 +70,29 @@ def update_policy(verbs: Verbs, groups: Groups, advantages: Advantages, config: 
     return UpdateResult(_metrics(batches, passes, steps), sum(step.skipped for step in steps))
 
 
+def update_critic(
+    verbs: Verbs, groups: Groups, values: ByToken, returns: ByToken, config: Config, lr: float
+) -> UpdateResult:
+    """Move its values towards the returns, in the same mini-batches and epochs as the policy's."""
+    stride = config.algorithm.mini_batches
+    batches = [
+        _critics_data(groups[index::stride], values[index::stride], returns[index::stride], config)
+        for index in range(min(stride, len(groups)))
+    ]
+    passes: list[PassResult] = []
+    steps: list[StepResult] = []
+    for data in [data for data in batches if data] * config.algorithm.epochs:
+        passes.append(verbs.forward_backward(data, VALUE, CRITIC))
+        steps.append(verbs.optim_step(lr, CRITIC))
+    metrics = {
+        "critic/loss": _mean([result.loss for result in passes]),
+        "critic/clip_fraction": _mean([result.metrics["clip_fraction"] for result in passes]),
+        "critic/grad_norm": _mean([step.grad_norm for step in steps]),
+        "critic/lr": lr,
+    }
+    return UpdateResult(metrics, sum(step.skipped for step in steps))
+
+
 def accumulate_gradient(verbs: Verbs, groups: Groups, advantages: Advantages, config: Config) -> PassResult:
     """Add the gradient of all the groups as one mini-batch, and do not apply it."""
     return verbs.forward_backward(_mini_batch(verbs, groups, advantages, config).data, config.algorithm.loss)
@@ -74,11 +103,10 @@ def _mini_batch(verbs: Verbs, groups: Groups, advantages: Advantages, config: Co
     algorithm = config.algorithm
     trajectories = [trajectory for group in groups for trajectory in group]
     values = [advantage for row in advantages for advantage in row]
-    lengths = [0 if algorithm.mask_truncated and each.stop_reason == "length" else each.length for each in trajectories]
-    weights = token_weights(algorithm.chosen_aggregation, lengths, config.rollout.max_new_tokens)
+    lengths, weights = _lengths_and_weights(trajectories, config)
 
     runs = [
-        length > 0 and (advantage != 0 or algorithm.needs_flat_samples)
+        length > 0 and (bool(np.any(advantage)) or algorithm.needs_flat_samples)
         for length, advantage in zip(lengths, values, strict=True)
     ]
     if not any(runs):  # a group's worth always runs, which keeps the log-probability check alive
@@ -95,7 +123,27 @@ def _mini_batch(verbs: Verbs, groups: Groups, advantages: Advantages, config: Co
     return _MiniBatch(data, sum(lengths))
 
 
-def _add_column(data: list[Datum], name: str, arrays: list[Reals]) -> None:
+def _critics_data(groups: Groups, values: ByToken, returns: ByToken, config: Config) -> list[Datum]:
+    trajectories, old_values, targets = ([each for row in rows for each in row] for rows in (groups, values, returns))
+    lengths, weights = _lengths_and_weights(trajectories, config)
+    data = []
+    for at, trajectory in enumerate(trajectories):
+        if lengths[at]:
+            own = trajectory.data(weight=weights[at])
+            _add_column(own, "old_values", as_columns(trajectory, old_values[at]))
+            _add_column(own, "returns", as_columns(trajectory, targets[at]))
+            data += own
+    return data
+
+
+def _lengths_and_weights(trajectories: list[Trajectory], config: Config) -> tuple[list[int], list[float]]:
+    """For each trajectory of an update, how many of its tokens count in the loss, and the weight of each."""
+    left_out = "length" if config.algorithm.mask_truncated else None
+    lengths = [0 if each.stop_reason == left_out else each.length for each in trajectories]
+    return lengths, token_weights(config.algorithm.chosen_aggregation, lengths, config.rollout.max_new_tokens)
+
+
+def _add_column(data: list[Datum], name: str, arrays: Sequence[Reals | ColumnParts]) -> None:
     for datum, array in zip(data, arrays, strict=True):
         datum[name] = array
 
@@ -121,4 +169,4 @@ def _metrics(batches: list[_MiniBatch], passes: list[PassResult], steps: list[St
 
 
 def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
+    return sum(values) / max(1, len(values))

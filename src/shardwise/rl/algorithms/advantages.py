@@ -48,4 +48,5 @@ ESTIMATORS: dict[str, Estimator] = {
     "reinforce": reinforce,
     "reinforce++": reinforce_plus_plus,
     "reinforce++_baseline": reinforce_plus_plus_baseline,
+    "gae": reinforce,  # its baseline is the critic's, token by token
 }

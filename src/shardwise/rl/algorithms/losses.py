@@ -64,6 +64,13 @@ def cispo(tokens: Tokens, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
 POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
 
 
+def value_loss(values: Tensor, returns: Tensor, old_values: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:
+    """Half the squared error, and whether it was clipped: a value gains nothing beyond `clip` from its old one."""
+    plain = (values - returns).square()
+    clipped = plain if clip is None else (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    return torch.maximum(plain, clipped) / 2, clipped > plain
+
+
 def importance_weights(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
     """They correct for samples from older weights, or from an engine that rounds differently."""
     differences = tokens.old_logprobs - tokens.rollout_logprobs

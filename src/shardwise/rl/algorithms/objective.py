@@ -9,8 +9,8 @@ from torch import Tensor
 
 from shardwise.base import memory, plugins
 from shardwise.errors import InputError, RunError, listed
-from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference
-from shardwise.rl.algorithms.settings import LOSSES, SFT, AlgorithmSettings
+from shardwise.rl.algorithms.losses import POLICY_LOSSES, Tokens, importance_weights, kl_to_reference, value_loss
+from shardwise.rl.algorithms.settings import LOSSES, SFT, VALUE, AlgorithmSettings
 
 
 class Terms(NamedTuple):
@@ -24,11 +24,11 @@ class Terms(NamedTuple):
 
 
 def is_built_in(loss: str) -> bool:
-    """Whether it is one of ours, and not a `file.py:function`. Raises if it is neither."""
-    built_in = (*LOSSES, SFT)
+    """Whether it is one of ours, and not a function of the user's own. Raises if it is neither."""
+    built_in = (*LOSSES, SFT, VALUE)
     if loss in built_in:
         return True
-    if isinstance(loss, str) and ":" in loss:
+    if isinstance(loss, str) and (":" in loss or loss in plugins.passed_from_python):
         return False
     nearest = get_close_matches(str(loss), built_in, n=1)
     hint = f"; did you mean {nearest[0]}?" if nearest else ""
@@ -40,6 +40,8 @@ def needed_columns(loss: str, settings: AlgorithmSettings) -> dict[str, str]:
     needed: dict[str, str] = {}
     if loss == SFT:
         return needed
+    if loss == VALUE:
+        return {"returns": f"the loss {VALUE} needs them"}
     if loss in LOSSES:
         needed["advantages"] = f"the loss {loss} needs them"
     if settings.kl_coef:
@@ -50,24 +52,29 @@ def needed_columns(loss: str, settings: AlgorithmSettings) -> dict[str, str]:
 
 
 class Objective:
-    """A loss by its name. The KL, entropy and importance terms apply to all but `sft`."""
+    """A loss by its name. The KL, entropy and importance terms apply to all but `sft` and `value`."""
 
     def __init__(self, name: str, settings: AlgorithmSettings) -> None:
         self.name, self._settings = name, settings
         self._users_own = None if is_built_in(name) else plugins.load("algorithm.loss", name)
-        self.trains_entropy = name != SFT and bool(settings.entropy_coef or self._users_own)
+        self.trains_entropy = name not in (SFT, VALUE) and bool(settings.entropy_coef or self._users_own)
 
     def __call__(
         self, logprobs: Tensor, entropy: Tensor, ids: Tensor, sample: Tensor, columns: Mapping[str, Tensor]
     ) -> Terms:
-        """All arguments have an entry for each trained token. `sample` numbers the datums."""
+        """All arguments have an entry for each trained token. `sample` numbers the datums.
+
+        A critic's values take the place of `logprobs`.
+        """
         settings, weights, zero = self._settings, columns["weights"], logprobs.new_zeros(())
         if self.name == SFT:
             return Terms(weights @ -logprobs, zero, zero, entropy.sum(), zero)
+        if self.name == VALUE:
+            old = _old(logprobs, columns.get("old_values"))
+            losses, clipped = value_loss(logprobs, columns["returns"], old, settings.value_clip)
+            return Terms(weights @ losses, zero, clipped.sum(), zero, zero)
 
-        old = logprobs.detach()
-        if "old_logprobs" in columns:  # NaN stands for a datum without them
-            old = torch.where(columns["old_logprobs"].isnan(), old, columns["old_logprobs"])
+        old = _old(logprobs, columns.get("old_logprobs"))
         rollout, advantages = (cast(Tensor, columns.get(name)) for name in ("rollout_logprobs", "advantages"))
         tokens = Tokens(logprobs, old, rollout, advantages, sample, ids, entropy, columns)
         result = self._of_the_user(tokens) if self._users_own else POLICY_LOSSES[self.name](tokens, settings)
@@ -100,6 +107,11 @@ class Objective:
                 f"algorithm.loss: {self.name} raised {plugins.describe_failure(error)}. "
                 f"The columns that every datum has are {listed(list(tokens.columns))}"
             ) from None
+
+
+def _old(current: Tensor, column: Tensor | None) -> Tensor:
+    """The column's numbers where a datum has them, and elsewhere, which NaN stands for, those of this pass."""
+    return current.detach() if column is None else torch.where(column.isnan(), current.detach(), column)
 
 
 def _corrects_for_importance(settings: AlgorithmSettings) -> bool:

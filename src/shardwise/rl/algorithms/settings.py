@@ -2,9 +2,10 @@ from typing import Annotated, Literal
 
 from shardwise.base.settings import Count, CountOrZero, Fraction, Positive, PositiveOrZero, Section, Text, doc
 
-ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce", "reinforce++", "reinforce++_baseline")
+ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce", "reinforce++", "reinforce++_baseline", "gae")
 LOSSES = ("ppo", "gspo", "cispo")
 SFT = "sft"  # a loss too, but one that needs no samples
+VALUE = "value"  # the critic's loss
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 KLEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 
@@ -24,6 +25,13 @@ class AlgorithmSettings(Section, frozen=True):
     dual_clip: Annotated[Positive | None, doc("`ppo`: the largest ratio that counts for a negative advantage")] = None
     kl_coef: Annotated[PositiveOrZero, doc("weight of the KL term; above 0, a frozen reference is loaded")] = 0.0
     kl: Annotated[KLEstimator, doc("its estimator; with `+`, that value with the gradient of `k2`")] = "k3"
+    kl_reward: Annotated[
+        PositiveOrZero, doc("each token's reward loses this times its KL to the reference, which is then loaded")
+    ] = 0.0
+    kl_reward_estimator: Annotated[Literal["k1", "k2", "k3", "abs"], doc("the estimator of that KL")] = "k1"
+    gamma: Annotated[Fraction, doc("`gae` and `reinforce++`: the discount from one sampled token to the next")] = 1.0
+    lam: Annotated[Fraction, doc("`gae`: at 1 a token's advantage trusts the rewards alone, at 0 the next value")] = 1.0
+    value_clip: Annotated[Positive | None, doc("a critic's value is clipped this far from its old one")] = 0.5
     entropy_coef: Annotated[PositiveOrZero, doc("weight of the entropy bonus")] = 0.0
     mini_batches: Annotated[Count, doc("optimizer updates that a step's groups are divided into")] = 1
     epochs: Annotated[Count, doc("passes over a step's samples")] = 1
@@ -53,6 +61,10 @@ class AlgorithmSettings(Section, frozen=True):
         if self.loss == "gspo":
             return "seq-mean-token-mean"
         return "seq-mean-token-sum-norm" if self.advantage == "dr_grpo" else "token-mean"
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl_coef or self.kl_reward)
 
     @property
     def needs_flat_samples(self) -> bool:

@@ -12,12 +12,13 @@ from shardwise.weights.adapters.module import stored_tensors
 from shardwise.weights.checkpoint import conversions, quantised, safetensors, ties
 
 
-def on_meta(folder: str | Path, dtype: torch.dtype, config: Any = None) -> Any:
+def on_meta(folder: str | Path, dtype: torch.dtype, config: Any = None, kind: Any = None) -> Any:
     """The model with no memory yet, and with the dtypes and ties that `from_pretrained` would give it.
 
     With a `config` the folder is not read. The model stays in eval mode: dropout would make the trainer another policy.
+    `kind` is one of transformers' auto classes, by default that of a language model.
     """
-    model = _from_config(config or read_config(Path(folder)), dtype)
+    model = _from_config(config or read_config(Path(folder)), dtype, kind)
     if config is None:
         _untie(model, Path(folder))
     return model
@@ -35,9 +36,9 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
 
 
-def _from_config(config: Any, dtype: torch.dtype) -> Any:
+def _from_config(config: Any, dtype: torch.dtype, kind: Any = None) -> Any:
     with torch.device("meta"):
-        model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+        model = (kind or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=False)
     kept = kept_in_fp32(model, dtype)
     for name, tensor in stored_tensors(model).items():
         if name in kept or tensor.dtype == torch.float32:  # the class may also have made it so by itself

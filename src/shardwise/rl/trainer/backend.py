@@ -12,8 +12,6 @@ from shardwise.rl.trainer.messages import BatchResult, Duty, MicroBatch, Sums
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint.adapter import AdapterFacts
 
-POLICY, REFERENCE = "policy", "reference"
-
 
 class BatchOutcome(NamedTuple):
     """What came of a micro-batch. It is still on the device, so that the host need not wait for it."""
@@ -44,7 +42,7 @@ class Backend(Protocol):
         """Make it ready to run, once it has its weights."""
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
-        """For each micro-batch, the log-probabilities of its trained tokens. The gradient stays as it is."""
+        """For each micro-batch, its trained tokens' log-probabilities, or their values. The gradient stays."""
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
         """Add the gradient of the loss to what is there."""

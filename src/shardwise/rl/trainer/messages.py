@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from shardwise.base.portable import Portable
 from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
@@ -14,6 +15,13 @@ from shardwise.rl.records.datum import Datum
 from shardwise.rl.records.packing import Indices, Line, Routes
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights.sync.settings import SyncSettings
+
+
+class Companion(msgspec.Struct, frozen=True):
+    """A language model beside the policy, on the same ranks."""
+
+    folder: str
+    layout: TrainerSettings
 
 
 class TrainerSetup(msgspec.Struct, frozen=True):
@@ -33,6 +41,10 @@ class TrainerSetup(msgspec.Struct, frozen=True):
     base: str = ""  # the model's hub name or folder, as the config has it
     sync: SyncSettings = SyncSettings()
     routing: RoutingShape | None = None  # of the policy, with `trainer.replay_routing`
+    passed_loss: Portable | None = None  # `algorithm.loss`, if it was passed from Python
+    teacher: Companion | None = None
+    critic: Companion | None = None  # None if it starts from the policy's model, and is laid out as that
+    reward_model: str | None = None  # a folder
 
 
 class DeviceFacts(msgspec.Struct, frozen=True):
@@ -60,6 +72,7 @@ class Duty(msgspec.Struct, frozen=True):
     limits: ModelLimits
     share: int  # from 0
     reports: bool  # whether it is the one rank of its share that answers with the results
+    rounds_in_a_call: int = 2  # micro-batches that it is sent at once; a pipeline wants many
 
 
 class Entry(NamedTuple):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardwise.errors import InputError
 from shardwise.rl.algorithms.distribution import MODELS_OWN
 from shardwise.rl.algorithms.objective import is_built_in, needed_columns
-from shardwise.rl.algorithms.settings import LOSSES, SFT, AlgorithmSettings
+from shardwise.rl.algorithms.settings import LOSSES, SFT, VALUE, AlgorithmSettings
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.batching import Plan
 from shardwise.rl.trainer.entries import DatumChecker
@@ -66,10 +66,12 @@ class Pass:
         tokens = max(1, self._trained)
         # In an order that does not depend on which rank answered first.
         sums = Sums(*(sum(sorted(column)) for column in zip(*self._sums, strict=True)))
-        metrics = {"loss": sums.loss, "entropy": sums.entropy / tokens}
+        metrics = {"loss": sums.loss}
+        if self._loss != VALUE:
+            metrics["entropy"] = sums.entropy / tokens
         if self._loss != SFT:
             metrics["clip_fraction"] = math.fsum(np.float32(each.clipped) / np.float32(tokens) for each in self._sums)
-            if self._algorithm.kl_coef:
+            if self._algorithm.kl_coef and self._loss != VALUE:
                 metrics["kl"] = sums.kl
         if "rollout_logprobs" in self._columns:
             metrics["logprob_gap"] = sums.logprob_gap / tokens
@@ -94,6 +96,9 @@ def _columns_for(loss: str, settings: AlgorithmSettings, entries: Sequence[Entry
         for index, datum in datums.items():
             if name not in datum:
                 raise InputError(f"datum {index}: it has no {name}, and {reason}")
+    if loss == VALUE:
+        has_old_values = any("old_values" in datum for datum in datums.values())
+        return ["weights", "returns", "old_values"] if has_old_values else ["weights", "returns"]
     offered = _READ_BY_OUR_LOSSES if is_built_in(loss) else next(iter(datums.values())).names
     common = [name for name in offered if name != "tokens" and all(name in datum for datum in datums.values())]
     if any("old_logprobs" in datum for datum in datums.values()):

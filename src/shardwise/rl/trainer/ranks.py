@@ -1,23 +1,28 @@
 """The trainer as the driver sees it: all its ranks, behind one object."""
 
 import math
+import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Concatenate
 
+import numpy as np
 from msgspec.structs import replace
 
+from shardwise.base.plugins import passed_from_python
 from shardwise.errors import InputError, RunError
 from shardwise.rl.algorithms.objective import is_built_in
-from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.arrays import Ids, Reals
 from shardwise.rl.records.datum import Datum
-from shardwise.rl.trainer.backend import POLICY, REFERENCE
+from shardwise.rl.trainer import roles
 from shardwise.rl.trainer.entries import DatumChecker, Picture
 from shardwise.rl.trainer.messages import DeviceFacts, Duty, PassResult, StepResult, TrainerSetup
 from shardwise.rl.trainer.passes import Pass
+from shardwise.rl.trainer.roles import CRITIC, POLICY, REFERENCE, TEACHER
 from shardwise.rl.trainer.worker import Part, TrainerWorker
 from shardwise.rl.workers.placement import Placement
 from shardwise.rl.workers.remote import Arguments, Pending, Remote, Result, Spec
@@ -27,7 +32,6 @@ from shardwise.weights.sync.staging import Slots
 
 # Whoever offloads to disk is short of host memory, and glibc would keep much of what is saved as free heap.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
-_ROUNDS_IN_A_CALL = 2
 _CALLS_AHEAD = 2  # of the one that a rank works on, so that it never waits for the driver
 _IMAGES_AT_ONCE = 64
 _IMAGES_REMEMBERED = 1 << 16
@@ -40,11 +44,15 @@ class Trainer:
         self.mode = setup.sync.mode  # of the next publisher, as are the slots
         self.slots: Slots = "host"
         self._duties: dict[str, list[Duty]] = {}  # for each model that has been started, by rank
-        self._image_tokens: dict[str, int] = {}  # by key
+        self._image_tokens: dict[str, dict[str, int]] = defaultdict(dict)  # by model, and by key
+        self._passing = threading.Lock()  # a rank has one pass at a time, and another thread may ask for rewards
         self._sending = threading.Lock()  # so that all ranks get the calls of two threads in one order
         self._address: str | None = None
         self._ranks: list[Remote[TrainerWorker]] = []
-        environment = _RETURN_FREED_MEMORY if "disk" in (offload.optimizer, offload.params, offload.reference) else {}
+        tiers = offload.optimizer, offload.params, offload.reference, offload.teacher, offload.reward_model
+        environment = dict(_RETURN_FREED_MEMORY) if "disk" in tiers else {}
+        if setup.trainer.backend == "megatron" and setup.trainer.tp > 1:  # or its collectives do not overlap
+            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         for rank, seat in enumerate(placement.trainer):
             sharing = placement.sharing(seat.host, placement.trainer, at_once=beside_generator)
             own = dict(environment)
@@ -60,28 +68,53 @@ class Trainer:
         self._workers.collect(self._started)
         return self._on_all(TrainerWorker.device_facts)
 
-    def build(self) -> None:
+    def build(self, *, policy: bool = True) -> None:
+        """Without `policy`, the ranks can only run the models that are loaded from files."""
         self._workers.collect(self._started)
-        self._on_all(TrainerWorker.build, self._workers.collect([self._ranks[0].call(TrainerWorker.store_address)])[0])
+        (address,) = self._workers.collect([self._ranks[0].call(TrainerWorker.store_address)])
+        self._on_all(TrainerWorker.build, address, policy)
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether one has been loaded or restored."""
+        return CRITIC in self._duties
 
     def load(self) -> None:
         self._on_all(TrainerWorker.load)
         self._start()
 
-    def restore(self, path: str) -> dict[str, Any]:
-        """Fill the policy and its optimizer from a checkpoint, and return its `extra`.
+    def load_critic(self) -> None:
+        """From its model's files, unless there is one. Its first use does this too."""
+        self._duties_for(CRITIC)
+
+    def forget_critic(self) -> None:
+        """For one that was restored from a checkpoint that is not to be used after all."""
+        self._duties.pop(CRITIC, None)
+        self._on_all(TrainerWorker.forget_critic)
+
+    def restore(self, path: str, model: str = POLICY) -> dict[str, Any]:
+        """Fill a trained model and its optimizer from a checkpoint, and return its `extra`.
 
         After a `DamagedCheckpointError`, another may be tried.
         """
-        extra: dict[str, Any] = values.decode(self._on_all(TrainerWorker.restore, path)[0])
+        extra: dict[str, Any] = values.decode(self._on_all(TrainerWorker.restore, model, path)[0])
         self._start()
+        self._duties_for(model)
         return extra
 
-    def save(self, path: str, extra: Mapping[str, Any], *, background: bool) -> None:
-        """Save the policy and its optimizer. A gradient that has not been applied is kept, but not saved."""
+    def save(
+        self, path: str, extra: Mapping[str, Any], *, background: bool, critic: tuple[str, Any] | None = None
+    ) -> None:
+        """Save the policy and its optimizer. A gradient that has not been applied is kept, but not saved.
+
+        `critic` is a path and an `extra` for the critic's checkpoint, which is durable before the policy's appears.
+        """
         if self._setup.lora.rank and adapter.EXTRA_KEY in extra:
             raise InputError(f"extra: the key {adapter.EXTRA_KEY!r} is taken, by the description of the adapters")
-        self._on_all(TrainerWorker.save, path, values.encode(dict(extra), "extra"), background)
+        checkpoints = [(CRITIC, *critic)] if critic else []
+        checkpoints.append((POLICY, path, extra))
+        encoded = [(model, where, values.encode(dict(plain), "extra")) for model, where, plain in checkpoints]
+        self._on_all(TrainerWorker.save, encoded, background)
 
     def finish_saving(self) -> None:
         self._on_all(TrainerWorker.finish_saving)
@@ -107,11 +140,16 @@ class Trainer:
         return int(max(self._on_all(TrainerWorker.push, version)))
 
     def forward(self, data: Sequence[Datum], model: str = POLICY) -> list[Reals]:
-        """For each datum, the log-probability of each token with a weight, and 0 for the others."""
-        _check_model(model, trained=False)
-        logprobs = self._run_pass(data, model, None, logprobs=True).logprobs
-        assert logprobs is not None
-        return logprobs
+        """For each datum, the log-probability of each token with a weight, and 0 for the others.
+
+        A critic gives the value before such a token instead, and a reward model its logit for the whole datum.
+        """
+        return self._forward(data, roles.resolve(self._setup, model))
+
+    def classify(self, sequences: Sequence[Ids], folder: str) -> list[float]:
+        """The logit that the one-label classifier in `folder` gives each. They are in its own tokenizer's ids."""
+        data = [Datum(tokens, np.arange(len(tokens)) == len(tokens) - 1) for tokens in sequences]
+        return [float(logits[-1]) for logits in self._forward(data, roles.classifier_name(folder))]
 
     def forward_backward(
         self, data: Sequence[Datum], loss: str = "ppo", model: str = POLICY, *, logprobs: bool = False
@@ -120,17 +158,18 @@ class Trainer:
 
         With `logprobs`, the result also has the log-probabilities that the loss was given.
         """
-        _check_model(model, trained=True)
-        if not is_built_in(loss):
+        roles.check_trained(self._setup, model, loss)
+        if not is_built_in(loss) and loss not in passed_from_python:
             file, _, function = loss.rpartition(":")
             loss = f"{Path(file).expanduser().absolute()}:{function}"  # the ranks have a directory of their own
         return self._run_pass(data, model, loss, logprobs=logprobs).result()
 
     def optim_step(self, lr: float, model: str = POLICY) -> StepResult:
         """Clip and apply the gradient, unless it is not finite, and clear it."""
-        _check_model(model, trained=True)
+        roles.check_trained(self._setup, model)
         if not (isinstance(lr, Real) and math.isfinite(lr) and float(lr) >= 0):
             raise InputError(f"lr must be a finite number from 0, not {lr!r}")
+        self._duties_for(model)
         norm = self._on_all(TrainerWorker.optim_step, model, float(lr))[0]
         return StepResult(norm, skipped=not math.isfinite(norm))
 
@@ -156,8 +195,10 @@ class Trainer:
     def _start(self) -> None:
         """Make ready the models that the config needs, now that the policy has its weights."""
         self._duties_for(POLICY)
-        if self._setup.algorithm.kl_coef:
+        if self._setup.algorithm.needs_reference:
             self._duties_for(REFERENCE)
+        if self._setup.teacher:
+            self._duties_for(TEACHER)
 
     def _duties_for(self, model: str) -> list[Duty]:
         """Each rank's, for a model that is loaded and started when it is first needed."""
@@ -165,22 +206,32 @@ class Trainer:
             self._duties[model] = self._on_all(TrainerWorker.start, model)
         return self._duties[model]
 
+    def _forward(self, data: Sequence[Datum], model: str) -> list[Reals]:
+        found = self._run_pass(data, model, None, logprobs=True).logprobs
+        assert found is not None
+        return found
+
     def _run_pass(self, data: Sequence[Datum], model: str, loss: str | None, *, logprobs: bool) -> Pass:
-        assert POLICY in self._duties, "the trainer has no weights yet"
-        duties = self._duties_for(model)
-        reader = DatumChecker(duties[0].limits, self._count_image_tokens)
-        work = Pass(data, loss, self._setup, reader, sum(duty.reports for duty in duties), logprobs=logprobs)
-        self._on_all(TrainerWorker.begin_pass, loss)
+        assert POLICY in self._duties or model not in (POLICY, REFERENCE), "the trainer has no weights yet"
+        with self._passing:
+            duties, setup = self._duties_for(model), roles.setup_for(self._setup, model)
+            reader = DatumChecker(duties[0].limits, partial(self._count_image_tokens, model))
+            work = Pass(data, loss, setup, reader, sum(duty.reports for duty in duties), logprobs=logprobs)
+            self._on_all(TrainerWorker.begin_pass, loss)
+            self._send_pass(work, model, loss)
+            self._end_pass(work, model)
+        return work
+
+    def _send_pass(self, work: Pass, model: str, loss: str | None) -> None:
+        at_once = self._duties[model][0].rounds_in_a_call
         unanswered: deque[list[Pending[None]]] = deque()
-        for start in range(0, work.rounds, _ROUNDS_IN_A_CALL):
-            rounds = range(start, min(start + _ROUNDS_IN_A_CALL, work.rounds))
+        for start in range(0, work.rounds, at_once):
+            rounds = range(start, min(start + at_once, work.rounds))
             unanswered.append(self._send_rounds(work, rounds, model, loss))
             if len(unanswered) > _CALLS_AHEAD:
                 self._workers.collect(unanswered.popleft())
         for calls in unanswered:
             self._workers.collect(calls)
-        self._end_pass(work, duties)
-        return work
 
     def _send_rounds(self, work: Pass, rounds: range, model: str, loss: str | None) -> list[Pending[None]]:
         calls, ranks_of_share = [], defaultdict(list)
@@ -197,8 +248,9 @@ class Trainer:
                         calls.append(rank.call(TrainerWorker.forward_backward, model, batches, loss, logprobs))
         return calls
 
-    def _end_pass(self, work: Pass, duties: list[Duty]) -> None:
+    def _end_pass(self, work: Pass, model: str) -> None:
         """Gather the ranks' results. If the loss failed on any, what they have of a gradient is worthless."""
+        duties = self._duties[model]
         calls = [
             rank.stream(TrainerWorker.end_pass, duty.reports) for rank, duty in zip(self._ranks, duties, strict=True)
         ]
@@ -206,24 +258,25 @@ class Trainer:
             for call, result in self._workers.stream(calls):
                 work.add(duties[calls.index(call)].share, result)
         except (InputError, RunError) as error:
-            if any(call.answer and call.answer.failure for call in calls):
-                self._on_all(TrainerWorker.drop_gradient)
+            if model in roles.TRAINED and any(call.answer and call.answer.failure for call in calls):
+                self._on_all(TrainerWorker.drop_gradient, model)
                 error.add_note("The gradient accumulated since the last optim_step has been dropped.")
             raise
 
-    def _count_image_tokens(self, pictures: Mapping[str, Picture]) -> Mapping[str, int]:
+    def _count_image_tokens(self, model: str, pictures: Mapping[str, Picture]) -> Mapping[str, int]:
         """The ranks have the image processor, and share the work."""
-        if len(self._image_tokens) > _IMAGES_REMEMBERED:
-            self._image_tokens.clear()
-        unknown = [key for key in pictures if key not in self._image_tokens]
+        known = self._image_tokens[model]
+        if len(known) > _IMAGES_REMEMBERED:
+            known.clear()
+        unknown = [key for key in pictures if key not in known]
         for start in range(0, len(unknown), _IMAGES_AT_ONCE):
             keys = unknown[start : start + _IMAGES_AT_ONCE]
             calls = [
-                self._ranks[at % len(self._ranks)].call(TrainerWorker.count_image_tokens, *pictures[key])
+                self._ranks[at % len(self._ranks)].call(TrainerWorker.count_image_tokens, model, *pictures[key])
                 for at, key in enumerate(keys)
             ]
-            self._image_tokens.update(zip(keys, self._workers.collect(calls), strict=True))
-        return self._image_tokens
+            known.update(zip(keys, self._workers.collect(calls), strict=True))
+        return known
 
     def _on_all(
         self,
@@ -234,10 +287,3 @@ class Trainer:
         with self._sending:
             calls = [rank.call(method, *arguments, **keywords) for rank in self._ranks]
         return self._workers.collect(calls)
-
-
-def _check_model(model: str, *, trained: bool) -> None:
-    if model not in (POLICY, REFERENCE):
-        raise InputError(f"model must be {POLICY} or {REFERENCE}, not {model!r}")
-    if trained and model != POLICY:
-        raise InputError(f"the {model} is frozen: only the {POLICY} is trained")

@@ -31,11 +31,29 @@ class OptimSettings(Section, frozen=True):
         return self.lr * (1 - (1 - left) * (1 - self.final_lr_fraction))
 
 
+class TeacherSettings(Section, frozen=True):
+    path: Annotated[Text | None, doc("hub name or folder of a model to distil, with the same tokenizer")] = None
+    coef: Annotated[
+        PositiveOrZero, doc("a token's advantage gains this times the teacher's log-probability less the sampled one")
+    ] = 1.0
+    clip: Annotated[Positive | None, doc("that difference counts up to this, in either direction")] = None
+
+
+class CriticSettings(Section, frozen=True):
+    path: Annotated[
+        Text | None, doc("hub name or folder that the critic starts from; by default the model, with a zero head")
+    ] = None
+    lr: Annotated[PositiveOrZero, doc("its peak learning rate; all else in `optim` applies to it too")] = 1e-5
+    warmup: Annotated[CountOrZero, doc("how many first steps train only the critic")] = 0
+
+
 class OffloadSettings(Section, frozen=True):
     optimizer: Annotated[Tier, doc("where AdamW's moments rest")] = "none"
     optimizer_fraction: Annotated[Fraction, doc("the part of the moments that rests there; the rest stays")] = 1.0
     params: Annotated[Tier, doc("where the master weights rest; unless `none`, gradients rest on the host")] = "none"
     reference: Annotated[Tier, doc("where the reference model rests")] = "none"
+    teacher: Annotated[Tier, doc("where the teacher rests")] = "none"
+    reward_model: Annotated[Tier, doc("where a reward model rests")] = "none"
     activations: Annotated[Literal["none", "host"], doc("where activations wait for the backward pass")] = "none"
     parked: Annotated[
         Literal["host", "disk"] | None,

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,24 @@ from shardwise.weights.checkpoint.writing import write_file
 from shardwise.weights.layout import Holding
 
 _Committer = commit.DiskCommit | commit.StoreCommit
+
+
+class ToSave(NamedTuple):
+    """One checkpoint, by the arguments of `save`."""
+
+    path: str | os.PathLike[str]
+    model: nn.Module | None = None
+    optimizer: Optimizer | None = None
+    scheduler: contents.Stateful | None = None
+    state: State | None = None
+    extra: Mapping[str, Any] | None = None
+
+
+class _Planned(NamedTuple):
+    """This rank's part in one checkpoint."""
+
+    write: Callable[[Sequence[torch.Tensor]], None]  # takes the views, or a copy of them
+    views: list[torch.Tensor]
 
 
 class _Proposal(NamedTuple):
@@ -67,11 +85,43 @@ def save(
         group: the ranks that take part. By default all.
         timeout: how long to wait for another rank.
     """
-    folder, budget = place_of(path, "path"), parse_budget(budget)
-    if isinstance(folder, Path):
-        folder = folder.resolve()
+    what = ToSave(path, model, optimizer, scheduler, state, extra)
+    return save_in_order([what], budget=budget, background=background, group=group, timeout=timeout)
+
+
+def save_in_order(
+    checkpoints: Sequence[ToSave],
+    *,
+    budget: int | str,
+    background: bool,
+    group: dist.ProcessGroup | None = None,
+    timeout: float,
+) -> PendingSave | None:
+    """As `save`, for several checkpoints of one moment. Each is written only once those before it are durable."""
+    folders, budget = [place_of(each.path, "path") for each in checkpoints], parse_budget(budget)
     in_background.settle()
     peers = Peers(group, timeout)
+    planned = [_plan(folder, each, budget, peers) for folder, each in zip(folders, checkpoints, strict=True)]
+
+    def write_all(views: Sequence[torch.Tensor]) -> None:
+        start = 0
+        for each in planned:
+            each.write(views[start : start + len(each.views)])
+            start += len(each.views)
+
+    views = [view for each in planned for view in each.views]
+    if background:
+        return in_background.start(write_all, views, peers, timeout)
+    in_background.free()
+    write_all(views)
+    return None
+
+
+def _plan(folder: Place, what: ToSave, budget: int, peers: Peers) -> _Planned:
+    """Agree with the other ranks on who writes which piece, and where."""
+    if isinstance(folder, Path):
+        folder = folder.resolve()
+    _, model, optimizer, scheduler, state, extra = what
     collected: list[contents.Contents] = []
     committer: _Committer | None = None
 
@@ -89,12 +139,7 @@ def save(
     aside = folder if isinstance(folder, Url) else Path(proposals[0].aside)
     file = aside / f"rank-{peers.rank:05}-{proposals[0].token}.safetensors"
     write = partial(_write, peers, committer, file, values, budget, [tensors.pieces[position] for position in ours])
-    views = [tensors.views[position] for position in ours]
-    if background:
-        return in_background.start(write, views, peers, timeout)
-    in_background.free()
-    write(views)
-    return None
+    return _Planned(write, [tensors.views[position] for position in ours])
 
 
 def _write(

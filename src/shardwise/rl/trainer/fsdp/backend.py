@@ -1,6 +1,7 @@
 """The back end that computes with transformers' own models, sharded by FSDP2."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -25,8 +26,24 @@ from shardwise.weights.checkpoint.adapter import AdapterFacts
 _CLIP_EPSILON = 1e-6
 
 
-class FrozenBackend:
-    """A model that is only read."""
+class ReadOnly(ABC):
+    """What a model that is only read answers when it is asked to learn."""
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
+        raise InputError("this model is frozen, so it has no gradient")
+
+    def optim_step(self, lr: float) -> float:
+        raise InputError("this model is frozen, so it has no optimizer")
+
+    @abstractmethod
+    def state(self) -> nn.Module: ...
+
+    def holdings(self) -> Holdings:
+        return Holdings(weights=_shards(self.state().parameters()))
+
+
+class FrozenBackend(ReadOnly):
+    """A language model that is only read."""
 
     def __init__(self, sharded: ShardedModel, distribution: Distribution) -> None:
         self.sharded, self._distribution = sharded, distribution
@@ -39,18 +56,17 @@ class FrozenBackend:
         with self.sharded.frozen():
             return [run(run.collate(batch), self._distribution)[0] for batch in micro_batches]
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
-        raise InputError("this model is frozen, so it has no gradient: only the policy is trained")
-
-    def optim_step(self, lr: float) -> float:
-        raise InputError("this model is frozen, so it has no optimizer: only the policy is trained")
-
     def state(self) -> nn.Module:
         model: nn.Module = self.sharded.model
         return model
 
-    def holdings(self) -> Holdings:
-        return Holdings(weights=_shards(self.sharded.model.parameters()))
+    def count_image_tokens(self, image: bytes) -> int:
+        return self.sharded.count_image_tokens(image)
+
+
+def load_frozen(setup: TrainerSetup) -> FrozenBackend:
+    """The setup's model as its files have it, on meshes of its own."""
+    return FrozenBackend(FrozenModel(setup, build_meshes(setup.trainer)), setup.distribution)
 
 
 class BaseUnderAdapters(FrozenBackend):
@@ -75,10 +91,10 @@ class TrainedBackend(FrozenBackend):
 
     sharded: TrainedModel
 
-    def __init__(self, setup: TrainerSetup) -> None:
+    def __init__(self, setup: TrainerSetup, kind: type[TrainedModel] = TrainedModel) -> None:
         self._setup = setup
         self._meshes = build_meshes(setup.trainer)
-        super().__init__(TrainedModel(setup, self._meshes), setup.distribution)
+        super().__init__(kind(setup, self._meshes), setup.distribution)
         self.optimizer = StreamedAdamW(
             self.sharded.parameters, setup.optim, setup.trainer.offload, Path(setup.offload_folder)
         )
@@ -140,9 +156,6 @@ class TrainedBackend(FrozenBackend):
 
     def staged_dtypes(self) -> dict[str, torch.dtype]:
         return self.sharded.staged_dtypes()
-
-    def count_image_tokens(self, image: bytes) -> int:
-        return self.sharded.count_image_tokens(image)
 
     def drop_gradient(self) -> None:
         self.sharded.drop_gradient()

@@ -1,4 +1,4 @@
-"""The trainer's ranks, in the groups that work together. All of a rank's models use the same ones."""
+"""The trainer's ranks, in the groups that work together."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Meshes(NamedTuple):
 
 
 def build_meshes(settings: TrainerSettings) -> Meshes:
-    """Every rank calls this, once."""
+    """Every rank calls this, for the same models in the same order."""
     kind = device.current().type
     dense = init_device_mesh(kind, settings.mesh_shape, mesh_dim_names=("replica", "shard", "tp"))
     experts = row = None
