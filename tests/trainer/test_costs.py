@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardwise.rl.algorithms import scores
 from shardwise.rl.model import attention, norms
+from shardwise.rl.trainer import activations
 from shardwise.rl.trainer.fsdp import forward
 from shardwise.weights.device import kernels
 from tests.data.test_packing import as_the_kernel_is_documented
@@ -50,8 +51,8 @@ def test_no_more_than_a_chunk_of_logits_is_ever_in_fp32(train_entropy):
     batch = run.collate(micro_batch(6, lengths=(250, 300)))
     with WideTensors((DISTRIBUTION.vocabulary, model.config.vocab_size)) as wide:
         sum(each.sum() for each in run(batch, DISTRIBUTION, train_entropy=train_entropy)).backward()
-    assert len(batch.targets) > 2 * forward.LOGITS_AT_ONCE
-    assert 0 < wide.most_rows <= forward.LOGITS_AT_ONCE
+    assert len(batch.targets) > 2 * activations.LOGITS_AT_ONCE
+    assert 0 < wide.most_rows <= activations.LOGITS_AT_ONCE
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.6, 1.0])

@@ -16,6 +16,7 @@ from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.data.settings import RolloutSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.records.trajectory import Span, Trajectory
+from shardwise.rl.trainer import activations
 from shardwise.rl.trainer.fsdp import forward
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings, TrainerSettings
@@ -102,7 +103,7 @@ def compare_with_plain(folder, batch, tokens, max_grad_norm=None, logits_at_once
     learner, seen = learner_for(folder, max_grad_norm, **options), {}
     passes = passes_of(learner)
     learner.optimizer.step = lambda: seen.update(learner.gradient())
-    with mock.patch.object(forward, "LOGITS_AT_ONCE", logits_at_once), memory.resident_rise() as rise:
+    with mock.patch.object(activations, "LOGITS_AT_ONCE", logits_at_once), memory.resident_rise() as rise:
         result = step(learner, batch, tokens)
     assert max(passes) <= tokens
 
@@ -164,7 +165,7 @@ def work_of_a_step(folder, batch, algorithm):
     learner, heads = learner_for(folder, algorithm=algorithm), []
     passes, score = passes_of(learner), forward._score
     with (
-        mock.patch.object(forward, "LOGITS_AT_ONCE", 7),
+        mock.patch.object(activations, "LOGITS_AT_ONCE", 7),
         mock.patch.object(forward, "_score", lambda *given: heads.append(len(given[-1])) or score(*given)),
         mock.patch.object(torch.Tensor, "backward", autospec=True, side_effect=torch.Tensor.backward) as backward,
     ):

@@ -86,6 +86,8 @@ def can_share_weights(config: Config, placement: Placement, dtype: str) -> bool:
         return False
     if config.generator.engine != "builtin" or config.generator.python or config.lora.rank:
         return False
+    if trainer.backend != "fsdp":  # Megatron interleaves rows that the engine needs in one block
+        return False
     if trainer.ranks > 1 or trainer.offload.params != "none" or dtype != "float32":  # that of the master weights
         return False
     if config.rollout.ahead or config.launch.colocate is False or not _can_move_storages():

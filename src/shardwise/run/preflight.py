@@ -10,6 +10,7 @@ from shardwise.rl.model import audit, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.trainer.fsdp.division import Division
+from shardwise.rl.trainer.megatron.architecture import read_architecture
 from shardwise.run.companions import check_companions
 from shardwise.run.inputs import Inputs
 from shardwise.run.origin import is_resuming
@@ -36,7 +37,9 @@ def examine_model(inputs: Inputs) -> Original | None:
         if config.generator.engine == "vllm":  # elsewhere than here, the engine finds out which device it has
             is_here = config.launch.backend == "local" and not config.generator.python
             vllm_loading.check_adapters(model, facts, on_a_cpu=is_here and not device.count())
-    if not Division(model, config.trainer).experts and config.trainer.ep > 1:
+    if config.trainer.backend == "megatron":
+        read_architecture(model, config.model.context).check_divides(config.trainer)
+    elif not Division(model, config.trainer).experts and config.trainer.ep > 1:
         raise InputError(f"trainer.ep: this {model.config.model_type} model has no stacked experts to split")
     if inputs.purpose != "eval":
         check_companions(inputs)

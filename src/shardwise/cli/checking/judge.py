@@ -48,8 +48,9 @@ class Judge:
                 sizes = f"about {format_bytes(needed)}, and {place} has {format_bytes(free)} free"
                 return Judgement(obstacle=f"the model is too large for one process: it needs {sizes}")
         try:
-            loader = auto_class(read_config(self._folder))
-            model = loader.from_pretrained(self._folder, dtype=self._dtype, trust_remote_code=False).to(self._on)
+            config = read_config(self._folder, dequantise=True)
+            options = {"config": config, "dtype": self._dtype, "trust_remote_code": False}
+            model = auto_class(config).from_pretrained(self._folder, **options).to(self._on)
             # Shortest first: with dynamic scaling, a rotary embedding remembers the longest sample that it has seen.
             scored = {datum: self._logprobs(model, datum) for datum in sorted(data, key=len)}
             return Judgement([scored[datum] for datum in data])

@@ -192,7 +192,8 @@ class _Trial:
             seats = [*placement.trainer, *spare[:1]]
         params = "host" if config.trainer.offload.params == "none" else "none"
         offload = replace(config.trainer.offload, params=params, optimizer="host")
-        settings = replace(config.trainer, ranks=len(seats), tp=1, replicas=1, micro_batch_tokens=1, offload=offload)
+        settings = replace(config.trainer, ranks=len(seats), micro_batch_tokens=1, offload=offload)
+        settings = replace(settings, backend="fsdp", replicas=1, tp=1, cp=1, ep=1, pp=1)
         has_images = any(datum.images for datum in _data_of(groups))  # which need the packed path
         config = replace(config, trainer=settings, model=replace(config.model, packing=has_images))
         ranks = "1 rank" if len(seats) == 1 else f"{len(seats)} ranks"

@@ -20,6 +20,7 @@ from shardwise.rl.trainer.backend import Backend, BatchOutcome, Learner, on_the_
 from shardwise.rl.trainer.fsdp.backend import TrainedBackend, load_frozen
 from shardwise.rl.trainer.fsdp.classifier import ClassifierBackend
 from shardwise.rl.trainer.fsdp.critic import CriticModel
+from shardwise.rl.trainer.megatron.start import start_megatron
 from shardwise.rl.trainer.messages import BatchResult, DeviceFacts, Duty, MicroBatch, TrainerSetup
 from shardwise.rl.trainer.roles import CRITIC, POLICY, REFERENCE, REWARD, TEACHER
 from shardwise.rl.trainer.settings import Tier
@@ -90,7 +91,8 @@ class TrainerWorker:
             timeout=timedelta(seconds=setup.timeout),
         )
         if policy:
-            self._learners[POLICY] = TrainedBackend(setup)
+            on_megatron = setup.trainer.backend == "megatron"
+            self._learners[POLICY] = start_megatron(setup) if on_megatron else TrainedBackend(setup)
 
     def load(self) -> None:
         self.policy.load()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
 from shardwise.rl.model.build import blocks, cache_bytes_a_token
-from shardwise.rl.trainer.fsdp.forward import LOGITS_AT_ONCE
+from shardwise.rl.trainer.activations import LOGITS_AT_ONCE
 from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
 from shardwise.run.footprint.layouts import Layouts
 from shardwise.weights.sync.messages import SLOTS

@@ -16,12 +16,11 @@ from shardwise.rl.model.collectives import sum_value
 from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
 from shardwise.rl.model.row_parts import RowPart
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.records.arrays import Reals, as_ids
+from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Indices, Line, pack
-from shardwise.rl.trainer import replay
+from shardwise.rl.trainer import replay, tokens
 from shardwise.rl.trainer.fsdp import context
 from shardwise.rl.trainer.messages import Entry, MicroBatch
-from shardwise.weights import device
 
 log = logging.getLogger(__name__)
 
@@ -96,22 +95,13 @@ class Collator:
             self._warn_of_changed_regimes(lines, trained)
         lines = lines or [Line((), as_ids([0]), regime=self._rotary.regime(1))]
         layout = self._packed(lines, batch.images) if self._packs else self._padded(lines)
-        by_line = [path[indices - 1] for path, indices in zip(layout.paths, trained, strict=False)]
-        positions, shared = np.concatenate([np.arange(0), *by_line]), None
+        positions, shared = tokens.predicting(layout.paths, trained), None
         nuclei = replay.nucleus_table(entries)
         if part := layout.part:
             scored = np.flatnonzero((positions >= part.start) & (positions < part.start + part.length))
             positions, nuclei = positions[scored] - part.start, nuclei[torch.from_numpy(scored)]
             shared = SharedRow(part, self._upload(scored), any(line.images for line in lines))
-
-        def of_trained(name: str, dtype: type[np.number]) -> NDArray[Any]:
-            """A column that a datum lacks is NaN there."""
-            parts = [
-                entry.datum.read(name)[indices] if name in entry.datum else np.full(len(indices), np.nan)
-                for entry, indices in zip(entries, trained, strict=True)
-            ]
-            return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)
-
+        targets, sample, columns = tokens.trained_tokens(batch, trained, self._on)
         return Collated(
             inputs=layout.inputs,
             regimes=regimes_of(layout.regimes, self._on),
@@ -120,9 +110,9 @@ class Collator:
             positions=self._upload(positions),
             nuclei=nuclei,
             experts=self._experts(entries, layout),
-            targets=self._upload(of_trained("tokens", np.int64)),
-            sample=self._upload(np.arange(len(trained)).repeat([len(indices) for indices in trained])),
-            columns=self._upload_columns({name: of_trained(name, np.float32) for name in batch.columns}),
+            targets=targets,
+            sample=sample,
+            columns=columns,
         )
 
     def _packed(self, lines: list[Line], images: Mapping[str, bytes]) -> _Layout:
@@ -138,14 +128,9 @@ class Collator:
         return _Layout(inputs | context.attending(row, part, self._on), shape, row.paths, regimes, part)
 
     def _padded(self, lines: list[Line]) -> _Layout:
-        """A row for each line, padded on the right, where a causal model never looks."""
-        shape = len(lines), max(len(line.tokens) for line in lines)
-        rows = np.zeros(shape, np.int64)
-        for row, line in zip(rows, lines, strict=True):
-            row[: len(line.tokens)] = line.tokens
+        rows, paths = tokens.padded_rows(lines)
         inputs = {"input_ids": self._upload(rows), "use_cache": False}
-        paths = list(np.arange(rows.size).reshape(shape))
-        return _Layout(inputs, shape, paths, np.array([[line.regime] for line in lines]))
+        return _Layout(inputs, (len(rows), rows.shape[1]), paths, np.array([[line.regime] for line in lines]))
 
     def _experts(self, entries: list[Entry], layout: _Layout) -> Tensor | None:
         experts = replay.experts_along(entries, layout.paths, layout.shape[0] * layout.shape[1])
@@ -157,16 +142,7 @@ class Collator:
         return self._upload(experts)
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
-        return device.upload(torch.tensor(array), self._on)
-
-    def _upload_columns(self, columns: Mapping[str, Reals]) -> dict[str, Tensor]:
-        """All in one copy."""
-        if not columns:
-            return {}
-        # A CPU rounds a dot product by its alignment, and the released losses come from weights in the second row.
-        names = [name for name in columns if name != "weights"]
-        names.insert(1, "weights")
-        return dict(zip(names, self._upload(np.stack([columns[name] for name in names])), strict=True))
+        return tokens.upload(array, self._on)
 
     def _warn_of_changed_regimes(self, lines: list[Line], trained: list[Indices]) -> None:
         for line, indices in zip(lines, trained, strict=True):

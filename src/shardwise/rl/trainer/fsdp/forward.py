@@ -8,18 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.distribution import Distribution
 from shardwise.rl.model import norms, packed, routing
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.vision import Vision
+from shardwise.rl.trainer import activations
 from shardwise.rl.trainer.fsdp import context
 from shardwise.rl.trainer.fsdp.collating import Collated, Collator
 from shardwise.weights.adapters.module import reshard
-
-LOGITS_AT_ONCE = 512  # tokens
 
 _Score = Callable[..., tuple[Tensor, Tensor]]  # from logits to log-probabilities and entropies
 
@@ -81,11 +79,7 @@ class Forward:
             return self._of_states(states, lambda logits: score(logits, *entries))
 
         def in_chunks(*_: object) -> tuple[Tensor, Tensor]:
-            """The last chunk's backward pass comes first, so only the others must be computed again."""
-            *first, last = zip(*(each.split(LOGITS_AT_ONCE) for each in (hidden[0], *by_token)), strict=True)
-            parts = [checkpoint(of_chunk, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in first]
-            logprobs, entropies = zip(*parts, of_chunk(*last), strict=True)
-            return torch.cat(logprobs), torch.cat(entropies)
+            return activations.scored_in_chunks(of_chunk, hidden[0], *by_token)
 
         # Ahead of FSDP2's own hook, so the head is still gathered, and these are the outputs that it watches.
         with head.register_forward_pre_hook(withhold), model.register_forward_hook(in_chunks, prepend=True):

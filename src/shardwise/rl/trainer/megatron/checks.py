@@ -13,6 +13,7 @@ def check_settings(trainer: TrainerSettings, lora: LoraSettings) -> None:
     offload = trainer.offload
     unsupported = {
         "lora.rank": lora.rank,
+        "trainer.cp": trainer.cp > 1,
         "trainer.replicas": trainer.replicas > 1,
         "trainer.offload.optimizer=disk": offload.optimizer == "disk",
         "trainer.offload.params": offload.params != "none",
@@ -20,5 +21,6 @@ def check_settings(trainer: TrainerSettings, lora: LoraSettings) -> None:
     }
     if found := [key for key, is_set in unsupported.items() if is_set]:
         raise InputError(f"trainer.backend=megatron cannot be combined with {', '.join(found)}; fsdp can")
-    if trainer.ranks % (trainer.tp * trainer.pp):
-        raise InputError("trainer.ranks must be a multiple of trainer.tp times trainer.pp")
+    for key, ways in (("trainer.tp", trainer.tp), ("trainer.ep", trainer.ep)):
+        if trainer.ranks % (ways * trainer.pp):
+            raise InputError(f"trainer.ranks must be a multiple of {key} times trainer.pp")

@@ -76,7 +76,11 @@ class RankLayout(NamedTuple):
         return whole
 
     def published(self, name: str, shape: tuple[int, ...]) -> Box | None:
-        """What this rank offers of a tensor. The shares' copies are equal, so each stages only some of its rows."""
+        """What this rank offers of a tensor, for a forecast.
+
+        The shares' copies are equal, so each offers a part. That is really a range of Megatron's flat buffer, as large
+        as these rows of each tensor are together.
+        """
         if (box := self.held(name, shape)) is None:
             return None
         if (expert := _expert_in(name)) is not None:

@@ -1,0 +1,110 @@
+"""Megatron's gradient buffers and distributed optimizer, driven as the FSDP2 back end drives its own."""
+
+import math
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from shardwise.errors import InputError
+from shardwise.rl.trainer.backend import Holdings
+from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings
+
+_CLIP_EPSILON = 1e-6
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class DistributedUpdate:
+    """A gradient adds up on each rank, over any number of passes. The ranks exchange it once, when it is applied.
+
+    Its buffers have memory only in between, so that a colocated generator has room and parking copies no zeros.
+    """
+
+    def __init__(self, model: Any, optim: OptimSettings, offload: OffloadSettings) -> None:
+        self._settings = optim
+        options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.wrapped = DistributedDataParallel(model.config, options, model)
+        self._buffers = [*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers]
+        self._offloads = offload.optimizer == "host" and offload.optimizer_fraction > 0
+        config = OptimizerConfig(
+            lr=optim.lr,
+            weight_decay=optim.weight_decay,
+            adam_beta1=optim.betas[0],
+            adam_beta2=optim.betas[1],
+            adam_eps=optim.eps,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+            optimizer_cpu_offload=self._offloads,
+            optimizer_offload_fraction=offload.optimizer_fraction,
+        )
+        # With no overrides every parameter decays, as on FSDP2. By default Megatron spares norms and biases.
+        self.optimizer = get_megatron_optimizer(
+            config, [self.wrapped], config_overrides={}, use_gloo_process_groups=False
+        )
+        self.drop_gradient()
+
+    def begin_gradient(self) -> None:
+        """Before each backward pass."""
+        if not self._has_gradient:
+            for buffer in self._buffers:
+                buffer.grad_data.untyped_storage().resize_(buffer.grad_data.nbytes)
+            self.wrapped.zero_grad_buffer()
+            self._has_gradient = True
+
+    def drop_gradient(self) -> None:
+        for master in self._masters():
+            master.grad = None
+        for buffer in self._buffers:
+            buffer.grad_data.untyped_storage().resize_(0)
+        self._has_gradient = False
+
+    def finish_gradient(self) -> None:
+        """Add up the ranks' gradients. Each gets the sum only for its own ranges of the parameters."""
+        if not self._has_gradient:
+            raise InputError("there is no gradient: call forward_backward before each optim_step")
+        finalize_model_grads([self.wrapped])
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """As `Backend.optim_step`. Megatron's `step` would apply a gradient that is not finite, so it is not used."""
+        self.finish_gradient()
+        self.optimizer.prepare_grads()
+        settings, norm = self._settings, float(self.optimizer.get_grad_norm())
+        if math.isfinite(norm):
+            gradients = [master.grad for master in self._masters()]
+            if settings.max_grad_norm and norm > settings.max_grad_norm and gradients:
+                torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + _CLIP_EPSILON))
+            for group in self.optimizer.param_groups:  # a restore may have brought another run's settings
+                group.update(lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
+            self.optimizer.step_with_ready_grads()
+        self.drop_gradient()
+        return norm
+
+    def gradient_of(self, weights: Tensor) -> Tensor:
+        """For a view within this rank's ranges. Weights and gradients lie at the same places in their buffers."""
+        memory = weights.untyped_storage().data_ptr()
+        (buffer,) = (each for each in self._buffers if each.param_data.untyped_storage().data_ptr() == memory)
+        gradient: Tensor = buffer.grad_data.as_strided(weights.shape, weights.stride(), weights.storage_offset())
+        return gradient
+
+    def holdings(self) -> Holdings:
+        weights, masters = [buffer.param_data for buffer in self._buffers], [each.detach() for each in self._masters()]
+        if self.wrapped.config.bf16:  # or the masters are parts of the weights
+            weights += masters
+        states = [state for _, state in self.optimizer.state.items()]
+        moments = [state[name] for state in states for name in _MOMENTS if name in state]
+        offloaded = [each for each in moments if self._offloads and each.is_cpu]
+        return Holdings(
+            weights=weights,
+            trained=masters,
+            gradients=[buffer.grad_data for buffer in self._buffers if self._has_gradient],
+            moments=[each for each in moments if not (self._offloads and each.is_cpu)],
+            offloaded_moments=offloaded,
+        )
+
+    def _masters(self) -> list[Any]:
+        """This rank's ranges of the parameters, in fp32."""
+        return [master for group in self.optimizer.param_groups for master in group["params"]]
