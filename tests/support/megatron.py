@@ -7,12 +7,14 @@ inherit it. A new interpreter that is given `environment()` calls it when it fir
 
 import contextlib
 import functools
+import logging
 import os
 import warnings
 from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.utils._device
 
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "randn", "tensor", "zeros", "zeros_like")
 
@@ -38,6 +40,7 @@ def without_cuda():
     if torch.cuda.is_available():
         return
     torch.compiler.set_stance("force_eager")  # or each fused function would go through a C++ compiler
+    torch.utils._device._device_constructors()  # it remembers the real ones, or `with torch.device` would miss them
     for name in _FACTORIES:
         setattr(torch, name, _on_the_cpu(getattr(torch, name)))
     torch.Tensor.to = _on_the_cpu(torch.Tensor.to)
@@ -51,6 +54,7 @@ def without_cuda():
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.zeros(16, dtype=torch.uint8)
     mock.patch("megatron.core.tensor_parallel.random._lazy_call", _nothing).start()
     mock.patch("megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu", _as_if_fetched).start()
+    logging.getLogger("megatron.core.tensor_parallel.random").disabled = True  # that the CPU's generator was used
     _let_the_hybrid_optimizer_offload()
 
 

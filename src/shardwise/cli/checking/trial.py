@@ -23,6 +23,7 @@ from shardwise.rl.records.datum import Datum
 from shardwise.rl.records.requests import Drawn, Request
 from shardwise.rl.records.trajectory import Trajectory
 from shardwise.rl.trainer.ranks import Trainer
+from shardwise.rl.trainer.roles import plain_layout
 from shardwise.rl.workers.placement import Placement, Seat
 from shardwise.rl.workers.remote import Spec
 from shardwise.rl.workers.workers import Workers
@@ -192,8 +193,8 @@ class _Trial:
             seats = [*placement.trainer, *spare[:1]]
         params = "host" if config.trainer.offload.params == "none" else "none"
         offload = replace(config.trainer.offload, params=params, optimizer="host")
-        settings = replace(config.trainer, ranks=len(seats), micro_batch_tokens=1, offload=offload)
-        settings = replace(settings, backend="fsdp", replicas=1, tp=1, cp=1, ep=1, pp=1)
+        settings = replace(plain_layout(config.trainer), ranks=len(seats), replicas=1)
+        settings = replace(settings, micro_batch_tokens=1, offload=offload)
         has_images = any(datum.images for datum in _data_of(groups))  # which need the packed path
         config = replace(config, trainer=settings, model=replace(config.model, packing=has_images))
         ranks = "1 rank" if len(seats) == 1 else f"{len(seats)} ranks"
