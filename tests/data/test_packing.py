@@ -9,6 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardwise.rl.model import attention
+from shardwise.rl.model.attention_rule import AttentionRule
 from shardwise.rl.records import packing
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.datum import Datum
@@ -96,10 +97,10 @@ def test_each_sequence_attends_only_to_itself(block, mask, varlen, tokens):
     query, key, value = (torch.randn(1, heads, len(row.tokens), 8, generator=generator) for heads in (4, 2, 2))
     with (
         mock.patch.multiple(attention, _BLOCK_QUERIES=block, _LARGEST_MASK=mask),
-        mock.patch.object(attention, "uses_kernel", lambda *_: varlen),
+        mock.patch.object(attention, "uses_kernel", lambda *_, **__: varlen),
         mock.patch.object(attention.kernels, "varlen_attn", as_the_kernel_is_documented),
     ):
-        output = attention.RowAttention(row, query.device)(query, key, value, 0.4)
+        output = attention.RowAttention(row, query.device)(query, key, value, AttentionRule(0.4))
     for path in row.paths:
         own = (each[:, :, path] for each in (query, key, value))
         expected = scaled_dot_product_attention(*own, is_causal=True, scale=0.4, enable_gqa=True)

@@ -38,7 +38,7 @@ def generate(model, sampling=SAMPLING, rows=64, decoder=None):
     return from_decoder(decoder or decoder_for(model), REQUESTS, sampling, rows)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "lfm2", "gpt2", "mamba"])
 def test_decoding_in_a_batch_equals_one_pass_over_each_sample(architecture):
     model = models.build(architecture)
     rollouts = generate(model)

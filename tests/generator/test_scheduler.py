@@ -46,7 +46,9 @@ def next_turn(before, *tokens, seed=0):
     return Request(as_ids([*before.prompt, *before.response, *tokens]), seed, ENDLESS)
 
 
-@pytest.mark.parametrize(("architecture", "tokens_a_read"), [("llama", 1), ("llama", 4), ("gemma2", 4)])
+@pytest.mark.parametrize(
+    ("architecture", "tokens_a_read"), [("llama", 1), ("llama", 4), ("lfm2", 4), ("gemma2", 4), ("qwen3_5_text", 4)]
+)
 def test_a_reply_is_the_same_whatever_comes_and_goes_beside_it(architecture, tokens_a_read):
     model, chance = models.build(architecture), random.Random(tokens_a_read)
     requests = [Request(as_ids(random_tokens(chance, 1, 3 + 3 * id)), id, KINDS[id % 4]) for id in range(24)]

@@ -15,6 +15,7 @@ from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.model import packed
+from shardwise.rl.model.attention_rule import AttentionRule
 from shardwise.rl.model.lora import Adapters
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
@@ -96,7 +97,7 @@ def worker_for(folder, batch=None, lora=None, **options):
             -284.6401,
         ),
     ],
-    ids=["plain", "stops and banned ids", "top-k and top-p", "padded"],
+    ids=["plain", "stops and banned ids", "top-k and top-p", "windows"],
 )
 def test_the_samples_are_those_of_version_0_1(tiny, architecture, batch, sampling, texts, logprob):
     as_then = {"attn_logit_softcapping": 50.0, "query_pre_attn_scalar": 256} if architecture == "gemma2" else {}
@@ -114,7 +115,7 @@ def test_the_noise_is_that_of_numpy_for_the_seed():
         assert torch.equal(row, torch.from_numpy(wanted).float())
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 @pytest.mark.parametrize("sampling", [SAMPLING, Sampling(1.0, 21, 46, (1,), ("m4", "7", "2+nk"), (5, 9))])
 def test_reading_every_few_tokens_changes_no_sample(architecture, sampling):
     decoder = decoder_for(models.build(architecture))
@@ -129,7 +130,7 @@ def test_a_row_is_never_fed_beyond_its_last_position():
     assert max(len(each.prompt + each.response) for each in rollouts) == 16
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "deepseek_v3", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "deepseek_v3", "gpt2", "gemma2", "qwen3_5_text"])
 def test_replaying_the_step_changes_no_sample(architecture, caplog):
     model = models.build(architecture)
     others = Sampling(1.2, 9, 46, (1,), (), (5,), 0.9, 30)
@@ -170,7 +171,7 @@ class RaisingAfterTheTrial(replay.Recorder):
     ],
 )
 def test_a_graph_that_fails_gives_the_plain_step_and_a_notice(recorder, cause, caplog):
-    model = models.build()
+    model = models.build("qwen3_5_text")  # a recurrent state must not take the failed step twice
     with replay.graphs_on_the_cpu(recorder):
         decoder = decoder_for(model)
         found = generate(decoder, MANY, tokens_a_read=4)
@@ -188,16 +189,16 @@ def test_experts_that_read_from_the_device_are_not_replayed(caplog):
     assert_same(found, generate(decoder_for(model)))
 
 
-def right_kernel(query, key, value, keys, values, lengths, scale):
+def right_kernel(query, key, value, keys, values, lengths, *rule):
     """A kernel reads only what a row holds, so the rest of its slot may be anything."""
     unused = (torch.arange(keys.shape[2]) >= lengths[:, None])[:, None, :, None]
     keys[: len(query)].masked_fill_(unused, 0)
     values[: len(query)].masked_fill_(unused, 0)
-    return slots.MaskedAttention(lengths, keys.shape[2])(query, key, value, keys, values, scale)
+    return slots.MaskedAttention(lengths, keys.shape[2])(query, key, value, keys, values, AttentionRule(*rule))
 
 
 def kernel_without_the_scale(*arguments):
-    return right_kernel(*arguments[:-1], None)
+    return right_kernel(*arguments[:6], None)
 
 
 def kernel_that_stores_nothing(query, key, value, keys, values, *rest):

@@ -13,6 +13,7 @@ from shardwise.rl.generator.builtin import noise
 from shardwise.rl.generator.builtin.engine import BuiltinEngine
 from shardwise.rl.generator.builtin.slots import MaskedAttention
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
+from shardwise.rl.model.attention_rule import AttentionRule
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.records.requests import Sampling
 from shardwise.weights import device
@@ -68,7 +69,7 @@ def test_masked_attention_does_not_plan_again_for_each_length(on):
         start = time.perf_counter()
         for reach in range(100, 150):
             lengths = torch.arange(reach - 8, reach, device=on)
-            output = MaskedAttention(lengths, reach)(query, key, value, keys, values, None)
+            output = MaskedAttention(lengths, reach)(query, key, value, keys, values, AttentionRule())
         assert output.isfinite().all()
         return time.perf_counter() - start
 
@@ -81,7 +82,14 @@ def test_masked_attention_does_not_plan_again_for_each_length(on):
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "tolerance"),
-    [("qwen2", "float32", 1e-4), ("qwen2", "bfloat16", 0.05), ("deepseek_v3", "bfloat16", 0.1)],
+    [
+        ("qwen2", "float32", 1e-4),
+        ("qwen2", "bfloat16", 0.05),
+        ("deepseek_v3", "bfloat16", 0.1),
+        ("gemma2", "float32", 1e-4),
+        ("gpt_oss", "bfloat16", 0.1),
+        ("qwen3_5_text", "bfloat16", 0.1),
+    ],
 )
 def test_the_shortcuts_stay_on_and_the_samples_are_the_model_s(tiny, on, architecture, dtype, tolerance, caplog):
     engine = engine_for(tiny(architecture), dtype)
@@ -109,8 +117,8 @@ def test_graphs_and_the_kernel_give_the_samples_of_the_plain_step(tiny, on, samp
 
 
 def test_a_model_that_is_padded_decodes_there_too(tiny, on):
-    rollouts = generate(engine_for(tiny("gemma2"), "float32"))
-    assert mean_gap(transformers.AutoModelForCausalLM.from_pretrained(tiny("gemma2")), rollouts) < 1e-4
+    rollouts = generate(engine_for(tiny("lfm2"), "float32"))
+    assert mean_gap(transformers.AutoModelForCausalLM.from_pretrained(tiny("lfm2")), rollouts) < 1e-4
 
 
 def test_it_samples_from_new_weights_after_a_sleep_and_without_one(tiny, on):

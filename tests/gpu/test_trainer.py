@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.model import attention
+from shardwise.rl.model.attention_rule import AttentionRule
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Line, pack
 from shardwise.rl.trainer.settings import OffloadSettings
@@ -58,7 +59,7 @@ def test_packed_attention_with_grouped_heads_is_that_of_each_line_alone(on, shar
     *inputs, weights = shortcuts.random_tensors([*shapes, (1, len(row.tokens), 12, 128)], on, torch.bfloat16)
     exact = [each.cpu().double().requires_grad_() for each in inputs]
 
-    output = attention.RowAttention(row, on)(*(each.requires_grad_() for each in inputs), 0.1)
+    output = attention.RowAttention(row, on)(*(each.requires_grad_() for each in inputs), AttentionRule(0.1))
     found = [output, *torch.autograd.grad(output, inputs, weights)]
     parts = []
     for run in row.runs:

@@ -57,9 +57,9 @@ def test_images_on_a_model_that_cannot_take_them_are_refused_without_its_weights
     with pytest.raises(InputError, match=r"line 2: images need packed sequences.*model\.packing is off"):
         read_inputs(config_of(runs, *settings, "model.packing=false"))
     config = json.loads((runs.root / "model" / "config.json").read_text())
-    config["text_config"] |= {"layer_types": ["sliding_attention"] * 2, "use_sliding_window": True, "sliding_window": 6}
+    config["text_config"] |= {"attention_chunk_size": 6}
     (runs.root / "model" / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match=r"line 2: images need packed sequences.*sliding"):
+    with pytest.raises(InputError, match=r"line 2: images need packed sequences.*chunked"):
         read_inputs(config_of(runs, *settings))
 
 

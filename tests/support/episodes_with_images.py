@@ -16,7 +16,18 @@ from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.requests import Request, Sampling
 from tests.support.replies import serve
 
-PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+def picture_mark(vision):
+    """What stands for an image in a prompt's text."""
+    return getattr(vision.processor, "boi_token", "<|vision_start|><|image_pad|><|vision_end|>")
+
+
+def image_arguments(model, vision, tokens, files):
+    """What plain transformers takes beside the tokens, as its processor would give it."""
+    pixels = dict(vision.processor.image_processor([list(map(decode, files))], return_tensors="pt")) if files else {}
+    pixels.pop("num_crops", None)
+    name = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
+    return pixels | {name: (tokens == model.config.image_token_id).int()}
 
 
 def png(seed, size):
@@ -35,9 +46,7 @@ def check_turns_with_images(engine, folder, tolerance):
     def reply_to(prompt, images, turn):
         (reply,) = serve(engine, [Request(as_ids(prompt), turn, sampling, images)], turn)
         tokens = torch.tensor([reply.prompt + reply.response])
-        pixels = vision.processor.image_processor([list(map(decode, images))], return_tensors="pt") if images else {}
-        kinds = (tokens == model.config.image_token_id).int()
-        logits = model(input_ids=tokens, mm_token_type_ids=kinds, **pixels).logits[0, len(prompt) - 1 : -1]
+        logits = model(tokens, **image_arguments(model, vision, tokens, images)).logits[0, len(prompt) - 1 : -1]
         logits[:, [*sampling.banned, *range(sampling.vocabulary, logits.shape[1])]] = -torch.inf
         expected = logits.log_softmax(1)[range(len(reply.response)), reply.response]
         assert reply.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
@@ -46,7 +55,7 @@ def check_turns_with_images(engine, folder, tolerance):
     context, images, lengths = [], (), []
     for turn, new in enumerate([(), (png(0, (56, 112)),), (), (png(1, (140, 84)), png(2, (56, 56)))]):
         images += new
-        prompt = context + vision.expand(f"see {PICTURE * len(new)}?", new)
+        prompt = context + vision.expand(f"see {picture_mark(vision) * len(new)}?", new)
         context = reply_to(prompt, images, turn)
         lengths.append(len(prompt))
     reply_to(prompt, (png(3, (56, 112)), *images[1:]), 4)

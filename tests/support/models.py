@@ -60,6 +60,7 @@ _SPECIFIC = {
     },
     "bloom": {"num_key_value_heads": 2},
     "granite": {"logits_scaling": 3.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {},

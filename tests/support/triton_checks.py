@@ -23,6 +23,7 @@ def interpret():
         for dtype in (torch.float32, torch.float16):
             assert scores.can_fuse(CPU, dtype)
             assert has_kernel([Heads(12, 2, 128, 128, dtype), Heads(2, 2, 24, 20, dtype)], CPU)
+        assert has_kernel([Heads(4, 2, 16, 16, dtype, 70, 2.0), Heads(4, 2, 16, 16, dtype, 5, None, True)], CPU)
 
     logits = torch.tensor([[0.0, -torch.inf, 0.0, torch.nan], [0.0, torch.nan, 0.0, 0.0]], requires_grad=True)
     logprobs, entropies = scores.score(logits, torch.tensor([0, 0]), scores.Distribution(1.0, 3, ()), fused=True)
@@ -59,6 +60,9 @@ def compile_for_an_h100():
             query = torch.zeros(3, heads, 1, width, dtype=dtype)
             new, held = (torch.zeros(3, 2, tokens, width, dtype=dtype) for tokens in (1, 9))
             kernels.attend_to_slots(query, new, new, held, held, torch.zeros(3, dtype=torch.int64), None)
+        kernels.attend_to_slots(
+            query, new, new, held, held, torch.zeros(3, dtype=torch.int64), None, 4, 50.0, torch.zeros(heads)
+        )
         logits = torch.zeros(2, 151_936, dtype=torch.bfloat16, requires_grad=True)
         targets = torch.zeros(2, dtype=torch.int64)
         sum(scores.score(logits, targets, scores.Distribution(1.0, 151_665, ()), fused=True)).sum().backward()

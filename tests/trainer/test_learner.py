@@ -129,7 +129,7 @@ def compare_with_plain(folder, batch, tokens, max_grad_norm=None, logits_at_once
         ("qwen3_moe", 3, 2, 1000, {}),
         ("deepseek_v3", 1, 11, 40, {}),
         ("granite", 1, 11, 40, {}),
-        ("gemma2", 2, 11, 40, {}),
+        ("lfm2", 2, 11, 40, {}),
         ("mamba", 1, 11, 40, {}),
     ],
 )
@@ -137,7 +137,7 @@ def test_the_gradient_is_that_of_the_plain_computation(tiny, architecture, ranks
     outcomes = run_ranks(ranks, compare_with_plain, tiny(architecture), samples(count), tokens, **options)
     ((passes, obstacle),) = {outcome[:2] for outcome in outcomes}
     assert (passes == 1) == (tokens == 1000)
-    assert bool(obstacle) == (architecture in ("gemma2", "mamba") or "packing" in options)
+    assert bool(obstacle) == (architecture in ("lfm2", "mamba") or "packing" in options)
 
 
 @pytest.mark.parametrize(

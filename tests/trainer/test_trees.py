@@ -16,10 +16,11 @@ from shardwise.rl.model.vision import Vision
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.records.trajectory import Span, Trajectory
 from shardwise.run.update import update_policy
+from tests.support.episodes_with_images import image_arguments, picture_mark
+from tests.support.hybrids import HYBRIDS, in_small_pieces
+from tests.support.models import WITH_VISION
 from tests.support.processes import run_ranks
 from tests.trainer.test_learner import DISTRIBUTION, learner_for
-
-_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def pictures(folder):
@@ -27,7 +28,7 @@ def pictures(folder):
     vision, made = Vision(folder, {}), []
     for size, colour in (((56, 56), "red"), ((56, 56), "blue"), ((56, 112), "green")):
         Image.new("RGB", size, colour).save(file := io.BytesIO(), "png")
-        made.append((vision.expand(_IMAGE, [file.getvalue()]), file.getvalue()))
+        made.append((vision.expand(picture_mark(vision), [file.getvalue()]), file.getvalue()))
     return made
 
 
@@ -59,9 +60,7 @@ def plain_gradient(model, vision, trajectories, advantages):
             path = [trajectory.spans[at] for at in trajectory.path(index)]
             ids, inputs = torch.tensor([[token for each in path for token in each.tokens.tolist()]]), {}
             if files := [file for each in path for file in each.images]:
-                opened = [Image.open(io.BytesIO(file)) for file in files]
-                inputs = dict(vision.processor.image_processor(opened, return_tensors="pt"))
-                inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+                inputs = image_arguments(model, vision, ids, files)
             logits = model(ids, **inputs).logits[0, -len(span.tokens) - 1 : -1, : DISTRIBUTION.vocabulary]
             loss = torch.nn.functional.cross_entropy(
                 logits / DISTRIBUTION.temperature, ids[0, -len(span.tokens) :], reduction="sum"
@@ -81,6 +80,7 @@ def compare_random_trees(folder, with_images, seeds):
     )
     kind = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
     model, vision, images = kind.from_pretrained(folder), Vision(folder, {}), pictures(folder) if with_images else []
+    assert learner.sharded.forward.obstacle is None
     seen = {}
     learner.optimizer.step = lambda: seen.update(learner.gradient())
     for seed in seeds:
@@ -96,14 +96,26 @@ def compare_random_trees(folder, with_images, seeds):
         assert metrics["tokens/computed"] >= prefixes
         if limit == 4096 and learner.setup.trainer.ranks == 1:
             assert metrics["tokens/computed"] == prefixes
-    if with_images:
+    if model.config.model_type == "qwen2_5_vl":
         with pytest.raises(InputError, match="datum 0: 4 of its tokens stand for images, and its images need 8"):
             learner.forward([Datum([*images[0][0], 5], [0] * 6 + [1], images=[images[2][1]])])
 
 
+def compare_in_small_pieces(*arguments):
+    with in_small_pieces():
+        compare_random_trees(*arguments)
+
+
 @pytest.mark.parametrize(
     ("architecture", "ranks", "seeds"),
-    [("llama", 1, range(20)), ("qwen2_5_vl", 1, range(8)), ("qwen2_5_vl", 2, range(8, 11))],
+    [
+        ("llama", 1, range(20)),
+        ("qwen2_5_vl", 1, range(8)),
+        ("qwen2_5_vl", 2, range(8, 11)),
+        ("qwen3_5", 1, range(4)),
+        ("gemma3", 2, range(4)),
+        *((architecture, 1, range(4)) for architecture in HYBRIDS),
+    ],
 )
 def test_the_gradient_of_random_trees(tiny, architecture, ranks, seeds):
-    run_ranks(ranks, compare_random_trees, tiny(architecture), architecture != "llama", seeds)
+    run_ranks(ranks, compare_in_small_pieces, tiny(architecture), architecture in WITH_VISION, seeds)

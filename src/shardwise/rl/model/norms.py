@@ -55,7 +55,7 @@ def _is_usual(module: Any) -> bool:
 def _try(forward: Any, norm: Any, on: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The output and the gradients, with a weight of the trial's own: the real one may be sharded."""
     width = norm.weight.shape[0]
-    with torch.inference_mode(False), torch.enable_grad():
+    with shortcuts.differentiating():
         weight, states, of_output = shortcuts.random_tensors([(width,), (2, 3, width), (2, 3, width)], on, dtype)
         states[0] *= 0.003  # where the epsilon matters
         stand_in = copy.copy(norm)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -15,8 +16,10 @@ from shardwise.errors import InputError
 from shardwise.rl.data.images import decode
 from shardwise.rl.records.packing import Row
 
-# Their image tokens also attend to later ones, and a packed row is causal throughout.
-_ATTEND_BOTH_WAYS = ("gemma3", "gemma4", "gemma4_unified", "git", "molmo2", "molmo3", "paligemma")
+# In these, the tokens of an image see one another.
+_IMAGES_BOTH_WAYS = ("gemma3",)
+# These also attend to later tokens, each by rules of its own, which a packed row does not follow.
+_OTHERWISE_BOTH_WAYS = ("gemma4", "gemma4_unified", "git", "molmo2", "molmo3", "paligemma")
 
 
 class Vision:
@@ -43,12 +46,14 @@ class Vision:
     def expand(self, text: str, images: Sequence[bytes]) -> list[int]:
         if not images:
             tokens: list[int] = self.processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-            if self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token)) in tokens:
-                raise ValueError(f"it has the image token {self.processor.image_token}, but no image")
+            mark = self.processor.tokenizer.convert_tokens_to_ids(str(self.processor.image_token))
+            for token in {mark, getattr(self._config, "image_token_id", mark)}.intersection(tokens):  # Gemma has two
+                name = self.processor.tokenizer.convert_ids_to_tokens(token)
+                raise ValueError(f"it has the image token {name}, but no image")
             return tokens
-        if self._config.model_type in _ATTEND_BOTH_WAYS:
+        if self._config.model_type in _OTHERWISE_BOTH_WAYS:
             raise InputError(
-                f"a {self._config.model_type} model attends both ways within an image, which runs cannot do"
+                f"a {self._config.model_type} model attends both ways around an image, which runs do only for Gemma 3"
             )
         options = {"add_special_tokens": False, **self.options}
         return list(self.processor(text=[text], images=[list(map(decode, images))], **options)["input_ids"][0])
@@ -78,6 +83,18 @@ class Vision:
     def _pixels(self, keys: Sequence[str], images: Mapping[str, bytes]) -> Any:
         pictures = [[decode(images[key]) for key in keys]]
         return self.processor.image_processor(pictures, return_tensors="pt", **self.options)
+
+
+def images_attending_both_ways(config: Any, row: Row) -> list[range]:
+    """Where the row has images whose tokens see one another, as its paths count. Gemma 3 sets marks between two."""
+    if config.model_type not in _IMAGES_BOTH_WAYS:
+        return []
+    images = []
+    for line, shared in row.runs:
+        is_image = np.asarray(row.lines[line].tokens[shared:]) == config.image_token_id
+        edges = row.paths[line][shared] + np.flatnonzero(np.diff(is_image, prepend=False, append=False))
+        images += [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+    return images
 
 
 def _without_video(whole: Any, folder: str | Path) -> Any:

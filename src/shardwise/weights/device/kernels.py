@@ -1,19 +1,30 @@
 """The kernels that only CUDA devices have. Each has a plain twin, against which its caller tries it."""
 
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 # torch 2.11 has no such argument, and takes grouped heads unasked.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
+_flash_backward = torch.ops.aten._flash_attention_backward
 _PROGRAMS = 1024  # several for each multiprocessor
 _MOST_PARTS = 16
 _LOGITS_A_BLOCK = 4096
+
+
+class Lengths(NamedTuple):
+    """Of the sequences in one call of the variable-length kernel."""
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+    most_keys: int
 
 
 def available(on: torch.device) -> bool:
@@ -25,25 +36,58 @@ def has_varlen_attention(on: torch.device, dtype: torch.dtype, width: int) -> bo
     return available(on) and dtype != torch.float32 and width in range(8, 257, 8)
 
 
-def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, bounds: tuple[Tensor, Tensor], longest: list[int], scale: float | None
-) -> Tensor:
+def varlen_attention(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float | None) -> Tensor:
     """Causal, over [tokens, heads, width]. With fewer queries than keys, it takes them for the last ones."""
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-    output = varlen_attn(
-        query, key, value, *bounds, longest[0], longest[1], scale=scale, window_size=(-1, 0), **_GROUPED_HEADS
-    )
+    output = varlen_attn(query, key, value, *lengths, scale=scale, window_size=(-1, 0), **_GROUPED_HEADS)
     assert isinstance(output, Tensor)
     return output
 
 
+def varlen_part(
+    inputs: Sequence[Tensor], lengths: Lengths, scale: float | None, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """As `varlen_attention`, within a window. Also gives the scores' log-sum-exp, as [tokens, heads]."""
+    query, key, value = (each.contiguous() for each in inputs)
+    # For single queries the kernel regroups the heads, and the log-sum-exp with them.
+    lengths = lengths._replace(most_queries=max(lengths.most_queries, 2))
+    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **_GROUPED_HEADS}
+    output, normaliser = varlen_attn(query, key, value, *lengths, return_aux=AuxRequest(lse=True), **options)
+    return output, normaliser.t()
+
+
+def varlen_part_gradients(
+    inputs: Sequence[Tensor], results: Sequence[Tensor], lengths: Lengths, scale: float | None, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of the inputs of `varlen_part`, from an output, its log-sum-exp and its gradient.
+
+    These may be of a softmax over further keys. torch's own backward pass cannot be told so, so this calls its kernel.
+    """
+    output, normaliser, of_output = results
+    tensors = [each.contiguous() for each in (of_output, *inputs, output, normaliser.t())]
+    no_dropout, unused = output.new_empty(2, dtype=torch.uint64), output.new_empty(0)
+    options = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
+    of_query, of_key, of_value = _flash_backward(*tensors, *lengths, 0.0, not window, no_dropout, unused, **options)
+    return of_query, of_key, of_value
+
+
 def attend_to_slots(
-    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    scale: float | None,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Put each row's new key and value after the `lengths` that its slot holds, and attend to them all.
 
     The new tensors are [rows, heads, 1, width], the slots are contiguous [rows, heads, tokens, width], and the result
     is [rows, 1, heads, width]. A row's keys are divided among several programs, so that few rows still fill the device.
+    With a window, a slot is a ring: a token's place is its position modulo the slot's tokens.
     """
     rows, heads, _, key_width = query.shape
     _, key_heads, slot_tokens, value_width = values.shape
@@ -65,6 +109,8 @@ def attend_to_slots(
         key_width**-0.5 if scale is None else float(scale),
         slot_tokens,
         parts,
+        WINDOW=window or 0,
+        CAP=float(cap or 0),
         KEY_HEADS=key_heads,
         GROUP=group,
         KEY_WIDTH=key_width,
@@ -79,8 +125,10 @@ def attend_to_slots(
         sums,
         peaks,
         totals,
+        peaks if sinks is None else sinks.contiguous(),
         output,
         parts,
+        SINKS=0 if sinks is None else heads,
         WIDTH=value_width,
         PART_BLOCK=_MOST_PARTS,
         WIDTH_BLOCK=_block_for(value_width),

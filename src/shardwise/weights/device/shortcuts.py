@@ -1,7 +1,8 @@
 """A fast path is used only after it has given the plain path's result on this machine."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -31,6 +32,17 @@ def give_up(name: str, cause: Exception | str) -> None:
         first_line = str(cause).strip().partition("\n")[0]
         cause = f"{type(cause).__name__}: {first_line}"
     log.warning("going on without %s, which is slower: %s", name, cause)
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Lets a trial take gradients wherever it is asked for, also within a layer whose activations are checkpointed."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+    ):
+        yield
 
 
 def rounding(dtype: torch.dtype) -> float:

@@ -8,6 +8,22 @@ import triton
 import triton.language as tl
 
 
+@triton.jit
+def _capped(scores, CAP: tl.constexpr):
+    """CAP * tanh(scores / CAP), unless CAP is 0."""
+    if CAP > 0:
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+    return scores
+
+
+@triton.jit
+def _place(position, slot_tokens, WINDOW: tl.constexpr):
+    """Where a token lies in its slot."""
+    if WINDOW > 0:
+        position = position % slot_tokens
+    return position
+
+
 @triton.jit(do_not_specialize=["slot_tokens", "parts"])
 def attend_to_part(
     query,
@@ -22,6 +38,8 @@ def attend_to_part(
     scale,
     slot_tokens,
     parts,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
@@ -50,16 +68,21 @@ def attend_to_part(
     new_key = tl.load(key + head * KEY_WIDTH + key_at, mask=in_key, other=0.0)
     new_value = tl.load(value + head * VALUE_WIDTH + value_at, mask=in_value, other=0.0)
     if part == 0:  # no program reads this place
-        tl.store(own_keys + length * KEY_WIDTH + key_at, new_key, mask=in_key)
-        tl.store(own_values + length * VALUE_WIDTH + value_at, new_value, mask=in_value)
+        new_place = _place(length, slot_tokens, WINDOW)
+        tl.store(own_keys + new_place * KEY_WIDTH + key_at, new_key, mask=in_key)
+        tl.store(own_values + new_place * VALUE_WIDTH + value_at, new_value, mask=in_value)
 
     # Every part starts from the new token's score, which keeps the peak finite. Only the first counts that token.
-    peak = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
+    peak = _capped(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, CAP)
     total = tl.zeros([GROUP_BLOCK], tl.float32) + (part == 0).to(tl.float32)
     weighted = total[:, None] * new_value.to(tl.float32)[None, :]
-    for start in range(part * TOKEN_BLOCK, length, parts * TOKEN_BLOCK):
-        tokens = start + tl.arange(0, TOKEN_BLOCK)
-        held = tokens < length
+    first = part * TOKEN_BLOCK
+    if WINDOW > 0:
+        first += tl.maximum(length - WINDOW + 1, 0)
+    for start in range(first, length, parts * TOKEN_BLOCK):
+        positions = start + tl.arange(0, TOKEN_BLOCK)
+        held = positions < length
+        tokens = _place(positions, slot_tokens, WINDOW)
         some_keys = tl.load(
             own_keys + tokens[:, None] * KEY_WIDTH + key_at[None, :], mask=held[:, None] & in_key[None, :], other=0.0
         )
@@ -68,7 +91,7 @@ def attend_to_part(
             mask=held[:, None] & in_value[None, :],
             other=0.0,
         )
-        scores = tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * scale
+        scores = _capped(tl.dot(queries, tl.trans(some_keys), input_precision="ieee") * scale, CAP)
         scores = tl.where(held[None, :], scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp(peak - higher)
@@ -87,9 +110,18 @@ def attend_to_part(
 
 @triton.jit(do_not_specialize=["parts"])
 def join_parts(
-    sums, peaks, totals, output, parts, WIDTH: tl.constexpr, PART_BLOCK: tl.constexpr, WIDTH_BLOCK: tl.constexpr
+    sums,
+    peaks,
+    totals,
+    sinks,
+    output,
+    parts,
+    SINKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PART_BLOCK: tl.constexpr,
+    WIDTH_BLOCK: tl.constexpr,
 ):
-    """One head of queries in one row."""
+    """One head of queries in one row. There is a sink for each of a row's heads, or SINKS is 0."""
     head = tl.program_id(0).to(tl.int64)
     part_at = tl.arange(0, PART_BLOCK)
     value_at = tl.arange(0, WIDTH_BLOCK)
@@ -97,8 +129,11 @@ def join_parts(
     in_value = value_at < WIDTH
     places = head * parts + part_at
     peak = tl.load(peaks + places, mask=is_part, other=float("-inf"))
-    share = tl.exp(peak - tl.max(peak, 0))
+    highest = tl.max(peak, 0)
+    share = tl.exp(peak - highest)
     total = tl.sum(share * tl.load(totals + places, mask=is_part, other=0.0), 0)
+    if SINKS > 0:  # if this overflows, the output is 0, as it should be
+        total += tl.exp(tl.load(sinks + head % SINKS).to(tl.float32) - highest)
     sum_at = places[:, None] * WIDTH + value_at[None, :]
     weighted = tl.load(sums + sum_at, mask=is_part[:, None] & in_value[None, :], other=0.0)
     joined = tl.sum(weighted * share[:, None], 0) / total

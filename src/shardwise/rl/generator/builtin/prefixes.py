@@ -1,15 +1,20 @@
-"""The keys and values of episodes' earlier turns, kept so that a later turn reads only what is new."""
+"""What the layers hold of episodes' earlier turns, kept so that a later turn reads only what is new."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from shardwise.rl.model.recurrence import DeltaState
 from shardwise.rl.records.arrays import Ids
 from shardwise.rl.records.packing import Line, Row, Stretch, pack
+
+_BYTES_A_TOKEN = 4
 
 
 class _Key(NamedTuple):
@@ -20,21 +25,34 @@ class _Key(NamedTuple):
     tokens: bytes
 
 
-class _KeptPrefix(NamedTuple):
+class Memory(NamedTuple):
+    """A copy of what a row held after some tokens."""
+
     layers: list[Tensor]  # as `Slots.read` gives them
-    nbytes: int
-    images_end: int  # its images' tokens all come before this one
+    state: DeltaState | None = None  # of recurrent layers
+    experts: NDArray[Any] | None = None  # that the tokens were routed to, on the host
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (*self.layers, *(self.state or ())))
+
+
+@dataclass
+class _KeptPrefix:
+    memory: Memory
+    shortest: int  # of its starts that it can stand for: its images come before, and a state or ring cannot be cut
+    heirs: int = 1  # samples that began from it, and whose next turn has not come
 
 
 class Known(NamedTuple):
-    """The start of a line whose keys and values are there already."""
+    """The start of a line that need not be read."""
 
-    layers: list[Tensor]  # of at least `length` tokens
+    memory: Memory  # of at least `length` tokens
     length: int
     images: int  # how many of the line's images lie in it
 
 
-NOTHING_KNOWN = Known([], 0, 0)
+NOTHING_KNOWN = Known(Memory([]), 0, 0)
 
 
 class Prefixes:
@@ -48,30 +66,32 @@ class Prefixes:
     def find(self, regime: int, images: tuple[str, ...], tokens: Ids) -> Known:
         """The longest start of these tokens that is kept, short of the last one, whose logits are needed."""
         for count in range(len(images), -1, -1):
-            wanted = _Key(regime, images[:count], tokens[:-1].tobytes())
-            at = bisect_left(self._sorted, wanted)
-            neighbours = [key for key in self._sorted[max(at - 1, 0) : at + 1] if key[:2] == wanted[:2]]
-            for length, key in sorted(((_common_length(key, wanted), key) for key in neighbours), reverse=True):
-                if length and length >= self._kept[key].images_end:
-                    self._kept.move_to_end(key)
-                    return Known(self._kept[key].layers, length, count)
+            if found := self._longest_start(_Key(regime, images[:count], tokens[:-1].tobytes())):
+                length, key = found
+                self._kept.move_to_end(key)
+                return Known(self._kept[key].memory, length, count)
         return NOTHING_KNOWN
 
-    def add(
-        self, regime: int, images: tuple[str, ...], tokens: Ids, images_end: int, read: Callable[[], list[Tensor]]
-    ) -> None:
-        """`read` copies their keys and values. They take the place of the earlier turn that they start with."""
+    def add(self, regime: int, images: tuple[str, ...], tokens: Ids, shortest: int, read: Callable[[], Memory]) -> None:
+        """Keep what `read` copies, for starts of at least `shortest` of these tokens.
+
+        It takes the place of the earlier turn that it starts with, unless another sample has yet to go on from that.
+        """
         key = _Key(regime, images, tokens.tobytes())
-        at = bisect_left(self._sorted, key)
-        if at < len(self._sorted) and _starts_with(self._sorted[at], key):
-            self._kept.move_to_end(self._sorted[at])
+        length, earlier = self._longest_start(key) or (0, None)
+        if earlier and length == len(tokens):
+            self._kept.move_to_end(earlier)
+            if shortest == length:  # with only this start to offer, the copy must outlast every sample's turn
+                self._kept[earlier].heirs += 1
             return
-        if at and _starts_with(key, self._sorted[at - 1]):
-            self._drop(self._sorted[at - 1])
-        layers = read()
+        if earlier and key.tokens.startswith(earlier.tokens):
+            self._kept[earlier].heirs -= 1
+            if not self._kept[earlier].heirs:
+                self._drop(earlier)
+        memory = read()
         insort(self._sorted, key)
-        self._kept[key] = _KeptPrefix(layers, sum(each.nbytes for each in layers), images_end)
-        self.nbytes += self._kept[key].nbytes
+        self._kept[key] = _KeptPrefix(memory, shortest)
+        self.nbytes += memory.nbytes
         self.shrink_to(self.limit)
 
     def shrink_to(self, nbytes: int) -> None:
@@ -80,7 +100,23 @@ class Prefixes:
 
     def _drop(self, key: _Key) -> None:
         del self._sorted[bisect_left(self._sorted, key)]
-        self.nbytes -= self._kept.pop(key).nbytes
+        self.nbytes -= self._kept.pop(key).memory.nbytes
+
+    def _longest_start(self, wanted: _Key) -> tuple[int, _Key] | None:
+        """How many of these tokens a kept prefix can stand for, and which."""
+        usable = []
+        while wanted.tokens:
+            at = bisect_left(self._sorted, wanted)
+            neighbours = [key for key in self._sorted[max(at - 1, 0) : at + 1] if key[:2] == wanted[:2]]
+            in_the_way = 0
+            for key in neighbours:
+                length = _common_length(key, wanted)
+                if length >= max(self._kept[key].shortest, 1):
+                    usable.append((length, key))
+                elif key < wanted:  # it cannot be cut there, but one before it may end within what they share
+                    in_the_way = length
+            wanted = wanted._replace(tokens=wanted.tokens[: in_the_way * _BYTES_A_TOKEN])
+        return max(usable, default=None)
 
 
 def pack_after(lines: Sequence[Line], known: Sequence[Known]) -> tuple[Row, list[Known]]:
@@ -91,7 +127,7 @@ def pack_after(lines: Sequence[Line], known: Sequence[Known]) -> tuple[Row, list
     """
     members: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     for index, each in enumerate(known):
-        members[id(each.layers), each.length].append(index)
+        members[id(each.memory), each.length].append(index)
     starts = [known[indices[0]] for indices in members.values()]
     known_at, own_at = 0, sum(start.length for start in starts)
     tokens, runs, paths = [], [], {}
@@ -117,10 +153,6 @@ def _with_places(line: Line, known: Known) -> Line:
     """So that the row can tell which of the line's images it has to read."""
     before, after = (0, known.length), (known.length, len(line.tokens))
     return line._replace(places=(before,) * known.images + (after,) * (len(line.images) - known.images))
-
-
-def _starts_with(key: _Key, start: _Key) -> bool:
-    return key[:2] == start[:2] and key.tokens.startswith(start.tokens)
 
 
 def _common_length(one: _Key, other: _Key) -> int:

@@ -13,19 +13,20 @@ import xxhash
 from torch import Tensor
 
 from shardwise.rl.generator.builtin import noise
-from shardwise.rl.generator.builtin.prefixes import NOTHING_KNOWN, Known, Prefixes, pack_after
+from shardwise.rl.generator.builtin.prefixes import NOTHING_KNOWN, Known, Memory, Prefixes, pack_after
 from shardwise.rl.generator.builtin.sampling import DrawRules, Start, streams_for
 from shardwise.rl.generator.builtin.scheduler import Room
-from shardwise.rl.generator.builtin.slots import MaskedAttention, Slots, has_kernel, heads_of
+from shardwise.rl.generator.builtin.slots import SPARE_TOKENS, Slots, has_kernel, layers_of
+from shardwise.rl.generator.builtin.states import RecurrentStates, bytes_a_row
 from shardwise.rl.model import packed
-from shardwise.rl.model.attention import RowAttention
+from shardwise.rl.model.recurrence import DeltaState
 from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
 from shardwise.rl.model.vision import Vision
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Line, Row
 from shardwise.rl.records.requests import Request, Sampling
 from shardwise.weights import device
-from shardwise.weights.device import graphs, kernels, shortcuts
+from shardwise.weights.device import graphs, shortcuts
 
 _PREFILL_TOKENS = 8192
 _ACTIVATIONS_A_TOKEN = 64  # in hidden states: the most that one layer holds while it reads a prompt
@@ -49,7 +50,7 @@ class SlotDecoder:
         """With the weights it holds at most `memory` bytes. It expects no sequence of more than `longest` tokens."""
         self._model, self._vision, self._on, self.rotary = model, vision, model.device, rotary
         self._memory, self._longest = memory, longest
-        self._layers = heads_of(model, self._on)
+        self._layers, self._recurrent = layers_of(model, self._on)
         self._lengths: list[int] = []  # the host's copy
         self._kinds: list[int] = []  # the numbers of their rules; likewise
         self._rules = DrawRules()
@@ -58,12 +59,18 @@ class SlotDecoder:
         self._weights: list[int] = []  # the addresses that the graphs read
         self._short_of_memory = self._told_of_memory = False
         self.slots: Slots | None = None
+        self.states: RecurrentStates | None = None
         self._recorder: graphs.Recorder | None = None
         self._recorded: dict[tuple[int, int, frozenset[int]], graphs.Step] = {}
         self.uses_kernel = has_kernel(self._layers, self._on)
         self.uses_graphs = graphs.available(self._on)
         if self.uses_graphs:
             self._try_graphs()
+
+    @property
+    def nbytes(self) -> int:
+        """Of its rows."""
+        return sum(each.nbytes for each in (self.slots, self.states) if each)
 
     def begin(self, room: Room, *, growing: bool = False) -> int:
         too_long_to_be_enough = self.slots and self._short_of_memory and self.slots.tokens > self._rounded(room.tokens)
@@ -89,12 +96,18 @@ class SlotDecoder:
         return not joining or sum(distinct.values()) <= _PREFILL_TOKENS
 
     def admit(self, starts: list[Start]) -> Tensor:
-        row, known, images = self._pack(starts)
+        known = [self._find(start) for start in starts]
+        row, distinct, images = self._pack(starts, known)
         inputs, following = packed.inputs_for(self._model, row, self._on, self._vision, images)
         first = len(self._lengths)
         self._lengths += map(len, row.paths)
         self._kinds += [self._rules.number(start.request.sampling) for start in starts]
-        logits = self._read_prompts(row, known, inputs, first)
+        lengths = {
+            line: length for line, start in enumerate(starts) if (length := self._length_to_keep(start, known[line]))
+        }
+        logits, kept_states = self._read_prompts(row, distinct, inputs, first, lengths)
+        for line, length in lengths.items():
+            self._keep_prefix(first + line, starts[line], length, length, kept_states.get(line))
 
         state = torch.zeros(_STREAM + noise.WORDS, len(starts), dtype=torch.int64)
         state[_LENGTH] = torch.tensor(self._lengths[first:])
@@ -121,14 +134,8 @@ class SlotDecoder:
         return self._drawn[:, : len(self._lengths)].clone()
 
     def remember(self, row: int, start: Start) -> None:
-        assert self.slots
-        request, tokens = start.request, start.tokens[:-1]
-        images_end = 0
-        if request.images:
-            of_images = np.flatnonzero(np.isin(request.prompt, request.sampling.banned))
-            images_end = int(of_images[-1]) + 1 if len(of_images) else len(request.prompt)
-        read = partial(self.slots.read, row, len(tokens))
-        self.prefixes.add(self.rotary.regime(len(tokens)), _keys_of(request.images), tokens, images_end, read)
+        if len(start.tokens) > 1 and self._holds_every_token(start.request):
+            self._keep_prefix(row, start, len(start.tokens) - 1, _end_of_images(start.request))
 
     def keep(self, rows: list[int]) -> list[int]:
         """The last rows move into the gaps, so the others are not copied."""
@@ -138,6 +145,8 @@ class SlotDecoder:
         for gap, row in zip(gaps, last, strict=True):
             order[gap] = row
             self.slots.move(row, gap, self._lengths[row])
+            if self.states:
+                self.states.move(row, gap)
         if gaps:
             self._state[:, : len(order)] = self._state.index_select(1, device.upload(torch.tensor(order), self._on))
         self._state[:, len(order) :].zero_()
@@ -155,25 +164,18 @@ class SlotDecoder:
 
     def release(self) -> None:
         self._drop_graphs()
-        self.slots = None
+        self.slots = self.states = None
 
     def _step(self, rows: int, reach: int, kinds: frozenset[int]) -> None:
         """Feed the first `rows` rows their last token, and draw the next."""
         assert self.slots
-        state, layers = self._state[:, :rows], iter(self.slots.layers)
-        lengths = state[_LENGTH]
-        masked = None if self.uses_kernel else MaskedAttention(lengths, reach)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            keys, values = next(layers)
-            if masked:
-                return masked(query, key, value, keys, values, scale)
-            return kernels.attend_to_slots(query, key, value, keys, values, lengths, scale)
-
+        state = self._state[:, :rows]
+        attend = self.slots.stepping(state[_LENGTH], reach or None)
+        recur = self.states.stepping(state[_IN_USE]) if self.states else None
         lasting = self.rotary.lasting_regimes()
         self.rotary.regimes = Regimes(lasting, state[_REGIME, :, None] if len(lasting) > 1 else None)
         inputs = {"input_ids": state[_TOKEN, :, None], "position_ids": state[_POSITION, :, None]}
-        logits = self._model(**inputs, **packed.attending(attend)).logits[:, 0]
+        logits = self._model(**inputs, **packed.attending(attend, recur)).logits[:, 0]
         drawn = self._rules.choose(logits, state[_STREAM:], state[_KIND], kinds)
         self._drawn[:, :rows] = drawn
         state[_TOKEN] = drawn[0]
@@ -185,7 +187,11 @@ class SlotDecoder:
         key = rows, reach, frozenset(self._kinds)
         step = partial(self._step, *key)
         if self.uses_graphs and key not in self._recorded:
-            before = self._state.clone()
+            # Recording takes the step. Taken again it writes the same keys and values, and the rest is undone: the
+            # recurrent layers' matrices, which are too large to copy, by taking it with no row in use.
+            changed = [self._state, self.states.stacks.tail] if self.states else [self._state]
+            before = [tensor.clone() for tensor in changed]
+            self._state[_IN_USE] = 0
             try:
                 self._recorder = self._recorder or graphs.Recorder(self._on)
                 self._recorded[key] = self._recorder.record(step)
@@ -193,51 +199,76 @@ class SlotDecoder:
                 shortcuts.give_up(_GRAPHS, error)
                 self.uses_graphs = False
                 self._drop_graphs()
-            self._state.copy_(before)  # recording took the step; taking it again writes the same keys and values
+            for tensor, values in zip(changed, before, strict=True):
+                tensor.copy_(values)
         return self._recorded.get(key, step)
 
     def _drop_graphs(self) -> None:
         self._recorder, self._recorded = None, {}
 
-    def _pack(self, starts: Sequence[Start]) -> tuple[Row, list[Known], dict[str, bytes]]:
-        """The row of what must be read, the kept prefixes that it follows, and its images by their keys."""
+    def _find(self, start: Start) -> Known:
+        if not start.reuses:
+            return NOTHING_KNOWN
+        return self.prefixes.find(self.rotary.regime(len(start.tokens)), _keys_of(start.request.images), start.tokens)
+
+    def _pack(self, starts: Sequence[Start], known: Sequence[Known]) -> tuple[Row, list[Known], dict[str, bytes]]:
+        """The row of what must be read, the distinct kept prefixes that it follows, and its images by their keys."""
         keys = {files: _keys_of(files) for files in {start.request.images for start in starts}}
         images = {key: file for files, each in keys.items() for key, file in zip(each, files, strict=True)}
-        lines, known = [], []
-        for start in starts:
-            own, regime = keys[start.request.images], self.rotary.regime(len(start.tokens))
-            lines.append(Line(own, start.tokens, len(start.tokens), regime))
-            known.append(self.prefixes.find(regime, own, start.tokens) if start.reuses else NOTHING_KNOWN)
+        lines = [
+            Line(keys[start.request.images], start.tokens, len(start.tokens), self.rotary.regime(len(start.tokens)))
+            for start in starts
+        ]
         return *pack_after(lines, known), images
 
-    def _read_prompts(self, row: Row, known: list[Known], inputs: dict[str, Tensor], first: int) -> Tensor:
-        """Fill the slots from `first` on with the row's lines. Returns the logits after each."""
+    def _read_prompts(
+        self, row: Row, known: list[Known], inputs: dict[str, Tensor], first: int, kept: dict[int, int]
+    ) -> tuple[Tensor, dict[int, DeltaState]]:
+        """Fill the slots from `first` on with the row's lines.
+
+        Returns:
+            The logits after each line. For the lines in `kept`, any recurrent layers' state after so many tokens.
+        """
         assert self.slots
         if not self.uses_kernel:
             self.slots.clear_up_to(max(self._lengths))
-        attention, layers = RowAttention(row, self._on), iter(self.slots.layers)
-        places = [(np.full(len(path), at), np.arange(len(path)), path) for at, path in enumerate(row.paths, first)]
-        rows, tokens, sources = device.upload(torch.from_numpy(np.concatenate(places, axis=1)), self._on)
-        parts = [[stack[:, :, : each.length] for stack in each.layers] for each in known]
-        earlier = iter(
-            self.slots.by_layer([torch.cat(stacks, 2) for stacks in zip(*parts, strict=True)]) if known else ()
-        )
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            if known:
-                old_key, old_value = next(earlier)
-                key, value = torch.cat([old_key[None], key], 2), torch.cat([old_value[None], value], 2)
-            for slot, new in zip(next(layers), (key, value), strict=True):
-                slot[rows, :, tokens] = new[0].transpose(0, 1)[sources]
-            return attention(query, key, value, scale)
+        attend = self.slots.reading(packed.mixers_for(self._model, row, self._on)[0], row, known, first)
+        recur, copies = None, {}
+        if self.states:
+            recur, copies = self.states.reading(row, known, first, kept)
 
         known_tokens = sum(each.length for each in known)
         found = np.unique([path[-1] - known_tokens for path in row.paths], return_inverse=True)
         ends, end_of_line = (device.upload(torch.from_numpy(each), self._on) for each in found)
         self.rotary.regimes = regimes_of(row.regimes()[None], self._on)
         with packed.logits_only_at(self._model, ends):
-            logits: Tensor = self._model(**inputs, **packed.attending(attend)).logits
-        return logits[0].index_select(0, end_of_line)
+            logits: Tensor = self._model(**inputs, **packed.attending(attend, recur)).logits
+        return logits[0].index_select(0, end_of_line), copies
+
+    def _holds_every_token(self, request: Request) -> bool:
+        """Whether a row can be cut back to any token when it ends: it has no state, and outgrows no window."""
+        longest = len(request.prompt) + request.sampling.max_new_tokens
+        return not self._recurrent and all(longest <= layer.window for layer in self._layers if layer.window)
+
+    def _length_to_keep(self, start: Start, known: Known) -> int:
+        """How much of a start is copied as soon as it is read, as the row will not hold it when it ends; or 0.
+
+        A state after the reply would seldom do: the device may have gone past the reply's end, and many templates
+        drop its reasoning from the next turn, with the last tokens of this prompt.
+        """
+        if not start.reuses or self._holds_every_token(start.request):
+            return 0
+        return max(len(start.tokens) - SPARE_TOKENS, _end_of_images(start.request), known.length)
+
+    def _keep_prefix(self, row: int, start: Start, length: int, shortest: int, state: DeltaState | None = None) -> None:
+        """Keep the first `length` tokens of a row, for later lines that have at least `shortest` of them."""
+
+        def read() -> Memory:
+            assert self.slots
+            return Memory(self.slots.read(row, length), state)
+
+        regime, images = self.rotary.regime(self._lengths[row]), _keys_of(start.request.images)
+        self.prefixes.add(regime, images, start.tokens[:length], shortest, read)
 
     def _bucket(self, count: int) -> int:
         """Graphs are for a few sizes only. Without them, nothing is rounded up."""
@@ -261,12 +292,13 @@ class SlotDecoder:
             log.info("the generator's memory holds %d sequences of %d tokens at once", fitting, tokens)
             self._told_of_memory = True
         self.slots = Slots(self._layers, min(rows, fitting), tokens, self._on)
+        self.states = RecurrentStates(self._recurrent, self.slots.rows, self._on) if self._recurrent else None
         self._state = torch.zeros(_STREAM + noise.WORDS, self.slots.rows, dtype=torch.int64, device=self._on)
         self._drawn = torch.zeros(2, self.slots.rows, dtype=torch.float32, device=self._on)
 
     def _divide_memory(self, tokens: int) -> tuple[int, int]:
         """How many slots fit, and the bytes for prefixes. At least 1: if that is too many, the allocation says so."""
-        a_slot = tokens * sum(layer.bytes_a_token for layer in self._layers)
+        a_slot = sum(layer.bytes_for(tokens) for layer in self._layers) + bytes_a_row(self._recurrent)
         if self._on == device.HOST:  # only what is used takes memory, and the batch must not depend on other programs
             total = psutil.virtual_memory().total
             for_slots = total // 2 if self._keeps_prefixes else total  # long contexts fill theirs from the start
@@ -308,6 +340,14 @@ def _next_size(count: int) -> int:
     """The least of 16, 24, 32, 48, 64, 96 and so on that is enough."""
     power = 1 << (max(count, 16) - 1).bit_length()
     return power * 3 // 4 if 16 < count <= power * 3 // 4 else power
+
+
+def _end_of_images(request: Request) -> int:
+    """The tokens of its images all come before this one."""
+    if not request.images:
+        return 0
+    of_images = np.flatnonzero(np.isin(request.prompt, request.sampling.banned))
+    return int(of_images[-1]) + 1 if len(of_images) else len(request.prompt)
 
 
 def _keys_of(images: Sequence[bytes]) -> tuple[str, ...]:

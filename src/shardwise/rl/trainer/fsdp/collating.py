@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise.rl.model import packed
-from shardwise.rl.model.attention import RowAttention
 from shardwise.rl.model.collectives import sum_value
 from shardwise.rl.model.rotary import Regimes, Rotary, regimes_of
 from shardwise.rl.model.row_parts import RowPart
@@ -120,12 +119,13 @@ class Collator:
         inputs, _ = packed.inputs_for(self._model, row, self._on, self._vision, images)
         shape, regimes = (1, len(row.tokens)), row.regimes()[None]
         if self._row_group is None:
-            return _Layout(inputs | packed.attending(RowAttention(row, self._on)), shape, row.paths, regimes)
+            mixers = packed.mixers_for(self._model, row, self._on)
+            return _Layout(inputs | packed.attending(*mixers), shape, row.paths, regimes)
         part = RowPart(len(row.tokens), self._row_group)
         if not any(line.images for line in lines):
             inputs = context.own_inputs(inputs, part)
         regimes = part.own(torch.from_numpy(regimes), 1).numpy()
-        return _Layout(inputs | context.attending(row, part, self._on), shape, row.paths, regimes, part)
+        return _Layout(inputs | context.attending(self._model, row, part, self._on), shape, row.paths, regimes, part)
 
     def _padded(self, lines: list[Line]) -> _Layout:
         rows, paths = tokens.padded_rows(lines)

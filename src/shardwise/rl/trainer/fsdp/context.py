@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.errors import InputError
 from shardwise.rl.model import packed
-from shardwise.rl.model.attention import RowAttention
+from shardwise.rl.model.attention_rule import AttentionRule
 from shardwise.rl.model.build import language_model
 from shardwise.rl.model.row_parts import HeadTrade, RowPart
 from shardwise.rl.records.arrays import as_ids
@@ -37,8 +37,8 @@ def try_out(model: Any, obstacle: str | None, group: dist.ProcessGroup, on: torc
     row = pack([Line((), as_ids([8 + at * 7 % 19 for at in range(_TRIAL_TOKENS * group.size())]))])
     part = RowPart(len(row.tokens), group)
     inputs, _ = packed.inputs_for(model, row, on)
-    whole = model(**inputs, **packed.attending(RowAttention(row, on))).logits[0]
-    own = model(**own_inputs(inputs, part), **attending(row, part, on)).logits[0]
+    whole = model(**inputs, **packed.attending(*packed.mixers_for(model, row, on))).logits[0]
+    own = model(**own_inputs(inputs, part), **attending(model, row, part, on)).logits[0]
     reshard(model)
     differ = torch.tensor(int(not packed.same_logits(own, part.own(whole, 0), dtype)), device=on)
     dist.all_reduce(differ)
@@ -46,9 +46,10 @@ def try_out(model: Any, obstacle: str | None, group: dist.ProcessGroup, on: torc
         raise _refusal(model, "a trial on a shared row gave other logits")
 
 
-def attending(row: Row, part: RowPart, on: torch.device) -> dict[str, Any]:
+def attending(model: Any, row: Row, part: RowPart, on: torch.device) -> dict[str, Any]:
     """The model's arguments by which its layers reach the whole row."""
-    return packed.attending(partial(_attend_by_heads, RowAttention(row, on), part))
+    attend, _ = packed.mixers_for(model, row, on)
+    return packed.attending(partial(_attend_by_heads, attend, part))
 
 
 def own_inputs(inputs: Mapping[str, Any], part: RowPart) -> dict[str, Any]:
@@ -75,11 +76,11 @@ def cutting_after_the_images(model: Any, part: RowPart) -> Iterator[None]:
 
 
 def _attend_by_heads(
-    attend: packed.Attend, part: RowPart, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+    attend: packed.Attend, part: RowPart, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule
 ) -> Tensor:
     trade = HeadTrade(part, query.shape[1])
     query, key, value = (trade.to_heads(each[0].transpose(0, 1)).transpose(0, 1)[None] for each in (query, key, value))
-    return trade.to_tokens(attend(query, key, value, scale)[0])[None]
+    return trade.to_tokens(attend(query, key, value, rule)[0])[None]
 
 
 def _refusal(model: Any, reason: str) -> InputError:
