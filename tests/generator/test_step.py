@@ -55,6 +55,11 @@ def assert_same(found, wanted):
         assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
 
 
+def notices_in(caplog):
+    """Ours. transformers has one for a recurrent layer's plain functions, once in a process."""
+    return [record.getMessage() for record in caplog.records if record.name.startswith("shardwise")]
+
+
 def worker_for(folder, batch=None, lora=None, **options):
     settings = GeneratorSettings(batch=batch)
     lora = lora or LoraSettings()
@@ -139,7 +144,7 @@ def test_replaying_the_step_changes_no_sample(architecture, caplog):
         found = [generate(decoder, MANY, sampling, 26, 4) for sampling in (SAMPLING, others)]
         recorded = recorder.recorded
         generate(decoder, MANY, SAMPLING, 26, 4)
-    assert (decoder.uses_graphs, caplog.text) == (True, "")
+    assert (decoder.uses_graphs, notices_in(caplog)) == (True, [])
     assert recorder.recorded == recorded < recorder.replayed / 4
     for rollouts, sampling in zip(found, (SAMPLING, others), strict=True):
         assert_same(rollouts, generate(decoder_for(model), MANY, sampling))
@@ -175,7 +180,7 @@ def test_a_graph_that_fails_gives_the_plain_step_and_a_notice(recorder, cause, c
     with replay.graphs_on_the_cpu(recorder):
         decoder = decoder_for(model)
         found = generate(decoder, MANY, tokens_a_read=4)
-    assert caplog.messages == [f"going on without CUDA graphs, which is slower: {cause}"]
+    assert notices_in(caplog) == [f"going on without CUDA graphs, which is slower: {cause}"]
     assert not decoder.uses_graphs
     assert_same(found, generate(decoder_for(model), MANY))
 

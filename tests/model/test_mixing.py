@@ -26,7 +26,7 @@ from shardwise.rl.model.recurrence import RowRecurrence
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Line, pack
 from shardwise.weights.device import kernels, recurrent_kernels, shortcuts
-from tests.generator.test_step import assert_same, decoder_for, generate
+from tests.generator.test_step import assert_same, decoder_for, generate, notices_in
 from tests.support import models
 from tests.support.hybrids import in_small_pieces
 
@@ -143,13 +143,12 @@ def ignoring_the_sinks(of_output, query, key, value, output, normaliser, *others
 @pytest.mark.parametrize("backward", [flash_backward, ignoring_the_sinks])
 def test_windows_and_sinks_take_the_kernel_only_if_it_is_right(backward, caplog):
     model = models.build("gpt_oss")
-    caplog.clear()
     with with_flash_attention(backward), mock.patch.object(kernels, "varlen_part", wraps=kernels.varlen_part) as part:
         assert packed.switch_on(model, CPU, torch.float32) is None
         part.reset_mock()
         logits_of(model, row_of([range(20)]))
     notice = "going on without the attention kernel for windows and sinks, which is slower: a trial gave other values"
-    assert (part.call_count, caplog.messages) == ((2, []) if backward is flash_backward else (0, [notice]))
+    assert (part.call_count, notices_in(caplog)) == ((2, []) if backward is flash_backward else (0, [notice]))
 
 
 def logits_of(model, row):
@@ -243,8 +242,7 @@ def test_the_recurrent_kernels_are_used_only_if_they_are_there_and_right(scan, c
         mock.patch.object(delta_rule, "uses_kernels", cache(delta_rule.uses_kernels.__wrapped__)),
     ):
         assert_same(generate(decoder_for(model)), wanted)
-    notices = [message for message in caplog.messages if message.startswith("going on without")]
-    for notice, (package, cause) in zip(notices, causes.items(), strict=True):
+    for notice, (package, cause) in zip(notices_in(caplog), causes.items(), strict=True):
         assert notice.startswith(f"going on without the kernels of {package}, which is slower: {cause}")
     assert (scan.call_count > 1, step.call_count > 1) == (not causes, not causes)
 

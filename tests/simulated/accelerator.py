@@ -102,6 +102,8 @@ def install(devices=2, memory=8 << 30):
     torch.utils.generate_methods_for_privateuse1_backend()
     dist.Backend.default_device_backend_map[NAME] = "gloo"
     dist.Backend.backend_capability["gloo"].append(NAME)
+    torch.library.impl("aten::convolution_overrideable", "PrivateUse1", _convolution)
+    torch.library.impl("aten::convolution_backward_overrideable", "PrivateUse1", _convolution_backward)
     DRIVERS[NAME] = Driver(library)
 
 
@@ -123,6 +125,20 @@ def host_waits():
 
 def pinned_bytes():
     return driver().library.simulated_pinned_bytes()
+
+
+def _convolution(inputs, weight, bias, *settings):
+    """torch sends these two to no fallback. They go by the host, and so count as waits."""
+    return torch.convolution(inputs.cpu(), weight.cpu(), None if bias is None else bias.cpu(), *settings).to(
+        inputs.device
+    )
+
+
+def _convolution_backward(of_output, inputs, weight, *settings):
+    gradients = torch.ops.aten.convolution_backward(
+        of_output.cpu(), inputs.cpu(), weight.cpu(), [len(weight)], *settings
+    )
+    return tuple(None if each is None else each.to(inputs.device) for each in gradients)
 
 
 def _device_module(library, devices):

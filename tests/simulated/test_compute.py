@@ -47,7 +47,7 @@ def gap_of(folder):
     return mean_gap(transformers.AutoModelForCausalLM.from_pretrained(folder), generate(engine_for(folder, "float32")))
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "lfm2", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["qwen2", "bloom", "gemma2", "qwen3_5_text"])
 def test_the_samples_are_the_model_s(simulated, tiny, architecture):
     assert simulated(gap_of, tiny(architecture)) < 1e-4
 
@@ -126,6 +126,6 @@ def error_of_the_gradient(folder):
     return error(gradient_of(learner), torch.cat([wanted[name].flatten() for name in sorted(wanted)]))
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "lfm2", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["qwen2", "bloom", "gemma2", "qwen3_5_text"])
 def test_the_gradient_is_the_plain_one_with_activations_on_the_host(simulated, tiny, architecture):
     assert simulated(error_of_the_gradient, tiny(architecture)) < 1e-4

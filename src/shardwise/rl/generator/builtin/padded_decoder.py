@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from shardwise.errors import InputError
 from shardwise.rl.generator.builtin.sampling import DrawRules, Start, streams_for
-from shardwise.rl.generator.builtin.scheduler import Room
+from shardwise.rl.generator.builtin.scheduler import Reading, Room
 from shardwise.rl.model import packed
 from shardwise.rl.model.rotary import Rotary, regimes_of
 from shardwise.weights import device
@@ -43,6 +43,7 @@ class PaddedDecoder:
         self._rows: list[int] = []  # for each row, where it is in the cache, which has a prompt once at first
         self._cache: Any = None
         self._rules = DrawRules()
+        self.readings: list[Reading] = []
         self._gives_positions = "position_ids" in self._accepted
         if self._gives_positions:
             self._gives_positions = self._try_padding()
@@ -70,6 +71,8 @@ class PaddedDecoder:
         prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(tokens))}
         self._rows = [prompts[each] for each in tokens]
         logits = self._read_prompts(list(prompts)).index_select(0, self._upload(self._rows))
+        ends = [(row + 1) * self._tokens.shape[1] for row in self._rows]
+        self.readings = [Reading(np.arange(end - len(each), end)) for end, each in zip(ends, tokens, strict=True)]
         self._streams = device.upload(streams_for(starts, logits), self._on)
         self._kinds = [self._rules.number(start.request.sampling) for start in starts]
         return self._choose(logits)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise.rl.model.recurrence import DeltaState
@@ -30,7 +29,7 @@ class Memory(NamedTuple):
 
     layers: list[Tensor]  # as `Slots.read` gives them
     state: DeltaState | None = None  # of recurrent layers
-    experts: NDArray[Any] | None = None  # that the tokens were routed to, on the host
+    experts: Any = None  # as `Start` had them
 
     @property
     def nbytes(self) -> int:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from shardwise.rl.generator.builtin import noise
 from shardwise.rl.generator.builtin.prefixes import NOTHING_KNOWN, Known, Memory, Prefixes, pack_after
-from shardwise.rl.generator.builtin.sampling import DrawRules, Start, streams_for
-from shardwise.rl.generator.builtin.scheduler import Room
+from shardwise.rl.generator.builtin.sampling import MOST_DRAWN, DrawRules, Start, streams_for
+from shardwise.rl.generator.builtin.scheduler import Reading, Room
 from shardwise.rl.generator.builtin.slots import SPARE_TOKENS, Slots, has_kernel, layers_of
 from shardwise.rl.generator.builtin.states import RecurrentStates, bytes_a_row
 from shardwise.rl.model import packed
@@ -54,6 +54,7 @@ class SlotDecoder:
         self._lengths: list[int] = []  # the host's copy
         self._kinds: list[int] = []  # the numbers of their rules; likewise
         self._rules = DrawRules()
+        self.readings: list[Reading] = []
         self.prefixes = Prefixes()
         self._keeps_prefixes = False  # once asked to, it leaves memory for them
         self._weights: list[int] = []  # the addresses that the graphs read
@@ -99,6 +100,11 @@ class SlotDecoder:
         known = [self._find(start) for start in starts]
         row, distinct, images = self._pack(starts, known)
         inputs, following = packed.inputs_for(self._model, row, self._on, self._vision, images)
+        known_tokens = sum(each.length for each in distinct)
+        self.readings = [
+            Reading(path[each.length :] - known_tokens, each.memory.experts)
+            for path, each in zip(row.paths, known, strict=True)
+        ]
         first = len(self._lengths)
         self._lengths += map(len, row.paths)
         self._kinds += [self._rules.number(start.request.sampling) for start in starts]
@@ -131,7 +137,7 @@ class SlotDecoder:
             self.slots.clear_up_to(reach)
         self._replayable(rows, reach)()
         self._lengths = [length + 1 for length in self._lengths]
-        return self._drawn[:, : len(self._lengths)].clone()
+        return self._drawn[: self._rules.height(self._kinds), : len(self._lengths)].clone()
 
     def remember(self, row: int, start: Start) -> None:
         if len(start.tokens) > 1 and self._holds_every_token(start.request):
@@ -177,7 +183,7 @@ class SlotDecoder:
         inputs = {"input_ids": state[_TOKEN, :, None], "position_ids": state[_POSITION, :, None]}
         logits = self._model(**inputs, **packed.attending(attend, recur)).logits[:, 0]
         drawn = self._rules.choose(logits, state[_STREAM:], state[_KIND], kinds)
-        self._drawn[:, :rows] = drawn
+        self._drawn[: len(drawn), :rows] = drawn
         state[_TOKEN] = drawn[0]
         state[_LENGTH].add_(state[_IN_USE])
         state[_POSITION].add_(state[_IN_USE])
@@ -265,7 +271,7 @@ class SlotDecoder:
 
         def read() -> Memory:
             assert self.slots
-            return Memory(self.slots.read(row, length), state)
+            return Memory(self.slots.read(row, length), state, start.experts)
 
         regime, images = self.rotary.regime(self._lengths[row]), _keys_of(start.request.images)
         self.prefixes.add(regime, images, start.tokens[:length], shortest, read)
@@ -294,7 +300,7 @@ class SlotDecoder:
         self.slots = Slots(self._layers, min(rows, fitting), tokens, self._on)
         self.states = RecurrentStates(self._recurrent, self.slots.rows, self._on) if self._recurrent else None
         self._state = torch.zeros(_STREAM + noise.WORDS, self.slots.rows, dtype=torch.int64, device=self._on)
-        self._drawn = torch.zeros(2, self.slots.rows, dtype=torch.float32, device=self._on)
+        self._drawn = torch.zeros(MOST_DRAWN, self.slots.rows, dtype=torch.float32, device=self._on)
 
     def _divide_memory(self, tokens: int) -> tuple[int, int]:
         """How many slots fit, and the bytes for prefixes. At least 1: if that is too many, the allocation says so."""
