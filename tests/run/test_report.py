@@ -83,7 +83,7 @@ def test_a_huge_episode_leaves_a_small_excerpt_that_says_what_it_lacks(tmp_path)
 
 def test_an_sft_run_shows_its_loss(tmp_path):
     texts = Page(tmp_path, metrics=[SFT], validation=[{"step": 0, "val/loss": 3.0}]).texts
-    assert {"Loss", "■ training", "■ validation", "2.5", "3"} <= set(texts)
+    assert {"Loss", "■ training", "■ validation", "2.6", "3"} <= set(texts)
     assert {"Reward", "Best and worst samples", "Turns an episode"}.isdisjoint(texts)
 
 

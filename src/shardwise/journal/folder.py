@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,40 @@ def naming_failures(action: str, path: Path) -> Iterator[None]:
         raise RunError(f"cannot {action} {path}: {error.strerror}") from None
 
 
-class RunFolder:
+class FolderReader:
+    """Reads a run folder, also while its run goes on."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def lines(self, name: str, most: int | None = None) -> list[Line]:
+        """The lines of a JSON Lines file, or the first `most`. A last one that a kill cut short is left out."""
+        path, lines = self.path / name, []
+        with naming_failures("read", path), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            for number, line in enumerate(islice(file, most), 1):
+                try:
+                    if line.endswith(b"\n") and line.strip():
+                        lines.append(json.loads(line))
+                except ValueError:
+                    raise InputError(f"{path}, line {number}: not valid JSON; mend or remove it") from None
+        return lines
+
+    def settings(self) -> dict[str, Any]:
+        """The config of the run's latest start, by dotted key."""
+        path = self.path / ORIGIN
+        with naming_failures("read", path), contextlib.suppress(FileNotFoundError):
+            try:
+                return dict(json.loads(path.read_bytes())["config"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{path} is damaged: {error}") from None
+        return {}
+
+
+class RunFolder(FolderReader):
+    """The folder of the run that holds its lock."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         refuse_foreign(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -69,20 +101,6 @@ class RunFolder:
         for path in (self.path / "samples").glob("*-*.jsonl"):
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
                 path.unlink()
-
-    def lines(self, name: str) -> list[Line]:
-        """The lines of a JSON Lines file. A last one that a kill cut short is left out."""
-        content = b""
-        with naming_failures("read", self.path / name), contextlib.suppress(FileNotFoundError):
-            content = (self.path / name).read_bytes()
-        lines = []
-        for number, line in enumerate(content.split(b"\n")[:-1], 1):
-            try:
-                if line.strip():
-                    lines.append(json.loads(line))
-            except ValueError:
-                raise InputError(f"{self.path / name}, line {number}: not valid JSON; mend or remove it") from None
-        return lines
 
     def append(self, name: str, line: Line) -> None:
         self.lock.check()

@@ -10,10 +10,12 @@ from typing import Any, Self
 
 from shardwise.base.memory import Peak
 from shardwise.errors import RunError
+from shardwise.journal import state
 from shardwise.journal.folder import HIGHLIGHTS, METRICS, VALIDATION, Line, RunFolder, encode_line
 from shardwise.journal.progress import Display
 from shardwise.journal.report import highlights, write_report
 from shardwise.journal.trackers import Trackers
+from shardwise.journal.troubles import TroubleWatch
 
 _REPORT_SECONDS = 5.0
 _REPORT_SHARE = 0.02  # of the run's time, at most
@@ -28,6 +30,8 @@ class Journal:
         self.after_line: Callable[[Line], None] | None = None  # gets a copy, as the file has it
         self.validated: dict[int, tuple[float, float]] = {}  # by step, how good the validation was
         self.lines_written = 0
+        self._steps, self._last_step = steps, 0
+        self._watch = TroubleWatch({})
         self._line: Line = {}
         self._peaks: list[Peak] = []  # of the phases under way, the outermost first
         self._next_report = 0.0
@@ -39,10 +43,13 @@ class Journal:
 
     @contextmanager
     def open(self) -> Iterator[Self]:
+        ending = None
+        state.RunState("running", self._steps).write(self.folder)
         with self._display.live():
             try:
                 yield self
-            except BaseException as ending:
+            except BaseException as error:
+                ending = error
                 with suppress(RunError):
                     self._trackers.close(ending)
                 raise
@@ -50,12 +57,14 @@ class Journal:
                 self._trackers.close()
             finally:
                 with suppress(RunError, OSError):  # the run's own error matters more
+                    state.after(ending, self._last_step, self._steps).write(self.folder)
                     write_report(self.folder)
 
     def begin_after(self, step: int) -> None:
         self.folder.rewind(step)
         self.validated = {line["step"]: _merit(line) for line in self.folder.lines(VALIDATION)}
-        self._line = {}
+        self._line, self._last_step = {}, step
+        self._watch = TroubleWatch(self.folder.settings(), self.folder.lines(METRICS))
         self._display.begin_after(step)
         self._trackers.begin_after(step)
 
@@ -74,8 +83,11 @@ class Journal:
                 line, self._line = {**self._line, "time/step": time.perf_counter() - started}, {}
                 self.folder.append(METRICS, line)
                 self.lines_written += 1
+                self._last_step = step
                 self._display.step(line)
                 self._trackers.log(line)
+                for trouble in self._watch.see(line):
+                    log.warning("%s. What to try: %s", trouble.finding, trouble.remedy)
         if self.after_line:
             self.after_line(json.loads(encode_line(line)))
         if (started := time.monotonic()) > self._next_report:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.base import plugins
 from shardwise.config import checks, parsing, peft
@@ -16,7 +16,9 @@ from shardwise.errors import InputError, RunError, ShardwiseError
 from shardwise.journal import notices
 from shardwise.rl.workers.preemption import Preemption
 from shardwise.run.callback import Callback
-from shardwise.run.summary import Summary
+
+if TYPE_CHECKING:  # it needs NumPy, which `--help` does without
+    from shardwise.run.summary import Summary
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 Factories = Callable[[], Any] | dict[str, Callable[[], Any]]
@@ -83,7 +85,7 @@ def configured(config: GivenConfig, *, needs_data: bool = True, lora: Any = None
         yield parsing.parse_given(config, passed, needs_data=needs_data)
 
 
-def start(config: Config, callback: Callback | None = None) -> Summary | None:
+def start(config: Config, callback: Callback | None = None) -> "Summary | None":
     """A dry run prints its rows, and has no summary."""
     with as_our_errors(f"the run in {config.run.dir}"):
         return _start(config, callback)
@@ -103,7 +105,7 @@ def as_our_errors(what: str) -> Iterator[None]:
         raise RunError(f"{error.filename or what}: {error.strerror or error}{hint}") from error
 
 
-def _start(config: Config, callback: Callback | None) -> Summary | None:
+def _start(config: Config, callback: Callback | None) -> "Summary | None":
     checks.check_run_dir(config.run.dir)
     notices.quieten_dependencies()
     preemption = Preemption()

@@ -115,6 +115,5 @@ def _summary(workplace: Workplace, steps: int) -> Summary:
         steps,
         folder.lines(METRICS),
         folder.lines(VALIDATION),
-        inputs.samples,
         stopped=steps < inputs.steps,
     )

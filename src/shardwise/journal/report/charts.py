@@ -1,7 +1,9 @@
 """Lay charts out, as coordinates for the page's SVG. One with no points is None."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import cycle
 from statistics import fmean
 from typing import ClassVar, NamedTuple
@@ -11,6 +13,7 @@ Points = list[tuple[float, float]]
 _COLOURS = ("#2f81f7", "#e8833a", "#3fb950", "#db61a2", "#a371f7", "#8b949e", "#d29922", "#39c5cf")
 _NARROW, _WIDE, _MARGIN = 350, 1100, 12
 _MOST_POINTS = 300
+_MOST_INTERVALS = 4  # between the values that an axis spans, before it is widened to its ticks
 
 
 class Bar(NamedTuple):
@@ -43,18 +46,35 @@ class Chart:
     def right(self) -> int:
         return self.width - _MARGIN
 
-    @property
+    @cached_property
     def ticks(self) -> list[float]:
-        low, high = self.values
-        return sorted({low, (low + high) / 2, high})
+        """The plot reaches from the first of these to the last."""
+        return round_ticks(*self.values)
+
+    @property
+    def step_ticks(self) -> list[int]:
+        first, last = self.steps
+        return [int(tick) for tick in round_ticks(first, last) if first <= tick <= last and tick == int(tick)]
 
     def x(self, step: float) -> float:
         first, last = self.steps[0] - self.inset, self.steps[1] + self.inset
         return round(self.left + (step - first) / (last - first or 1) * (self.right - self.left), 1)
 
     def y(self, value: float) -> float:
-        low, high = self.values
+        low, high = self.ticks[0], self.ticks[-1]
         return round(self.height - 2 * _MARGIN - (value - low) / (high - low or 1) * (self.height - 3 * _MARGIN), 1)
+
+
+def round_ticks(low: float, high: float) -> list[float]:
+    """Evenly spaced multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
+    if math.isclose(low, high, rel_tol=1e-5, abs_tol=1e-30):  # a level curve is shown against 0
+        low, high = (min(low, 0), max(high, 0)) if abs(high) > 1e-30 else (0, 1)
+    least = (high - low) / _MOST_INTERVALS
+    exponent = math.floor(math.log10(least))
+    factor = next(each for each in (1, 2, 5, 10) if each * 10.0**exponent >= least * (1 - 1e-9))
+    interval = factor * 10.0**exponent
+    first, last = math.floor(low / interval + 1e-9), math.ceil(high / interval - 1e-9)
+    return [float(f"{multiple * factor}e{exponent}") for multiple in range(first, last + 1)]
 
 
 def lines(title: str, curves: Mapping[str, Points]) -> Chart | None:

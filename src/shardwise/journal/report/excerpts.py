@@ -1,7 +1,8 @@
-"""What the report keeps of a step's samples: the best and the worst, short enough for a long run's page."""
+"""What the report keeps of samples: a step's best and worst, and a few of a validation, short enough for a page."""
 
 import json
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 from shardwise.journal.folder import Line
@@ -11,6 +12,7 @@ Decode = Callable[[Any], str]  # token ids to text
 _LONGEST_TEXT = 2000
 _TEXT_AN_EPISODE = 6000  # shared among its messages, and again among its branches
 _MOST_MESSAGES, _MOST_CALLS, _MOST_BRANCHES = 24, 8, 12
+_MOST_PAIRS, _MOST_PARTS, _LONGEST_PART = 8, 12, 200
 _LEFT_OUT = "[… see samples/ …]"
 
 
@@ -27,19 +29,35 @@ def highlights(samples: Iterable[Line], decode: Decode | None = None) -> Line:
     return {"best": _excerpt(best, decode), "worst": _excerpt(worst, decode)}
 
 
+def before_and_after(first: list[Line], last: list[Line]) -> list[tuple[Line, Line]]:
+    """From two validations' samples, the first of each of a few prompts that both have."""
+    before, after = ({(each.get("group"), each["prompt"]): each for each in reversed(lines)} for lines in (first, last))
+    both = [key for key in reversed(before) if key in after][:_MOST_PAIRS]
+    return [(_excerpt(before[key], None), _excerpt(after[key], None)) for key in both]
+
+
 def _excerpt(sample: Line, decode: Decode | None) -> Line:
     """A single reply is shown beside its prompt, and anything more as a conversation."""
     excerpt = {"reward": sample["reward"], "stop_reason": sample["stop_reason"]}
+    if sample.get("answer") is not None:
+        excerpt["answer"] = _shortened(str(sample["answer"]), _LONGEST_TEXT)
+    if parts := sample.get("parts"):
+        excerpt["parts"] = {str(name): _part(value) for name, value in islice(parts.items(), _MOST_PARTS)}
     spans, messages = sample.get("spans") or [], sample.get("messages") or []
     turns = len({span["turn"] for span in spans if span["logprobs"] is not None})
     if turns <= 1 and not any(message.get("tool_calls") for message in messages):
-        return excerpt | {key: _shortened(sample[key], _LONGEST_TEXT) for key in ("prompt", "completion")}
+        return excerpt | {key: _shortened(sample[key] or "", _LONGEST_TEXT) for key in ("prompt", "completion")}
     branches = _branches(spans)
     excerpt |= {"turns": turns, "forks": len(branches) - 1, "messages": _conversation(messages)}
     if len(branches) > 1:
         shown = branches[:_MOST_BRANCHES]
         excerpt["branches"] = [_branch(spans, each, decode, _TEXT_AN_EPISODE // len(shown)) for each in shown]
     return excerpt
+
+
+def _part(value: object) -> str:
+    """Of a reward: a number, or a note."""
+    return f"{value:.3g}" if isinstance(value, float) else _shortened(str(value), _LONGEST_PART)
 
 
 def _conversation(messages: list[Line]) -> list[Line]:
