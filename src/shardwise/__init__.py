@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from shardwise.weights.sync.publisher import Publisher
     from shardwise.weights.sync.subscriber import PullReport, Subscriber
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BlockScaled",
     "CheckpointError",

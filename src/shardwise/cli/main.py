@@ -7,7 +7,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from shardwise.cli import check, export, plan, train, verl
+from shardwise import __version__
+from shardwise.cli import check, export, init, plan, report, train, verl
 from shardwise.cli import eval as evaluate
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.journal import notices
@@ -18,8 +19,9 @@ FAILED, BAD_INPUT, REQUEUE = 1, 2, os.EX_TEMPFAIL
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("shardwise", description="RL post-training of language models.")
+    parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, evaluate, plan, check, export, verl):
+    for command in (init, train, evaluate, report, plan, check, export, verl):
         command.add_to(commands)
     options, rest = parser.parse_known_args(arguments)
     if rest and (not hasattr(options, "settings") or any(each.startswith("-") and "=" not in each for each in rest)):

@@ -1,0 +1,1 @@
+../../../../../examples/agent/sft.yaml
