@@ -9,12 +9,12 @@ from shardwise.journal.report.overview import Overview
 
 _GIB = 2**30
 _SINGLE_CURVES = {
-    "KL to the teacher": "teacher/kl",
     "The critic's loss": "critic/loss",
     "Groups with equal rewards": "groups/flat",
     "Replies cut off": "length/truncated",
     "Response length": "length/mean",
     "KL to the reference": "kl",
+    "KL to the reference, in the reward": "kl_reward",
     "Entropy": "entropy",
     "Gradient norm": "grad_norm",
     "Log-probability gap": "logprob_gap",
@@ -29,7 +29,12 @@ def of_several(runs: Mapping[str, Overview]) -> list[charts.Chart]:
         return charts.lines(title, {name: _curve(each, key) for name, each in lines.items()})
 
     keys = {"Reward": "reward/mean", "Validation reward": "val/reward/mean", "Loss": "loss"}
-    keys |= {"Validation loss": "val/loss", **_SINGLE_CURVES, "Seconds a step": "time/step"}
+    keys |= {
+        "Validation loss": "val/loss",
+        "KL to the teacher": "teacher/kl",
+        **_SINGLE_CURVES,
+        "Seconds a step": "time/step",
+    }
     return [each for title, key in keys.items() if (each := chart(title, key))]
 
 
@@ -55,6 +60,7 @@ def of_one(run: Overview) -> list[charts.Chart]:
         charts.lines("Forks an episode", _unless_all_zero({"": curve("forks/mean")})),
         charts.lines("Tool use an episode", _tool_use(metrics)),
         charts.lines("How episodes ended", _unless_all_zero(_curves_under(metrics, "ended/"))),
+        charts.lines("KL to the teacher", with_validation("teacher/kl")),
         *(charts.lines(title, {"": curve(key)}) for title, key in _SINGLE_CURVES.items()),
         charts.lines("Peak host memory, GiB", _memory(metrics, "host")),
         charts.lines("Peak device memory, GiB", _memory(metrics, "device")),
