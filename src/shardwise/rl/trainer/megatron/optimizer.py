@@ -24,8 +24,8 @@ class DistributedUpdate:
 
     def __init__(self, model: Any, optim: OptimSettings, offload: OffloadSettings) -> None:
         self._settings = optim
-        options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self.wrapped = DistributedDataParallel(model.config, options, model)
+        buffering = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.wrapped = DistributedDataParallel(model.config, buffering, model)
         self._buffers = [*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers]
         self._offloads = offload.optimizer == "host" and offload.optimizer_fraction > 0
         config = OptimizerConfig(
@@ -41,9 +41,9 @@ class DistributedUpdate:
             optimizer_offload_fraction=offload.optimizer_fraction,
         )
         # With no overrides every parameter decays, as on FSDP2. By default Megatron spares norms and biases.
-        self.optimizer = get_megatron_optimizer(
-            config, [self.wrapped], config_overrides={}, use_gloo_process_groups=False
-        )
+        options = {"config_overrides": {}, "use_gloo_process_groups": False}
+        with torch.no_grad():  # or masters that are views of fp32 weights are no leaves, which offloading needs
+            self.optimizer = get_megatron_optimizer(config, [self.wrapped], **options)
         self.drop_gradient()
 
     def begin_gradient(self) -> None:

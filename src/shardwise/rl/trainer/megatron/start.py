@@ -18,9 +18,9 @@ def start_megatron(setup: TrainerSetup) -> Learner:
             f"trainer.backend=megatron needs NVIDIA GPUs, and torch has none here ({error}); "
             "trainer.backend=fsdp runs anywhere, and their checkpoints are the same"
         ) from None
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # Megatron's calls, not the user's
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a dozen times on each rank, that Transformer Engine or Apex is missing
-        from shardwise.rl.trainer.megatron.backend import MegatronPolicy
+    # Each rank would say a dozen times that Transformer Engine is missing, and which of Megatron's calls are old.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+    from shardwise.rl.trainer.megatron.backend import MegatronPolicy
 
-        return MegatronPolicy(setup)
+    return MegatronPolicy(setup)
