@@ -13,6 +13,7 @@ from shardwise.errors import InputError
 from shardwise.rl.model import packed
 from shardwise.rl.model.attention_rule import AttentionRule
 from shardwise.rl.model.build import language_model
+from shardwise.rl.model.delta_net import DeltaInputs, Recur
 from shardwise.rl.model.row_parts import HeadTrade, RowPart
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.packing import Line, Row, pack
@@ -48,8 +49,8 @@ def try_out(model: Any, obstacle: str | None, group: dist.ProcessGroup, on: torc
 
 def attending(model: Any, row: Row, part: RowPart, on: torch.device) -> dict[str, Any]:
     """The model's arguments by which its layers reach the whole row."""
-    attend, _ = packed.mixers_for(model, row, on)
-    return packed.attending(partial(_attend_by_heads, attend, part))
+    attend, recur = packed.mixers_for(model, row, on)
+    return packed.attending(partial(_attend_by_heads, attend, part), partial(_recur_by_heads, recur, part))
 
 
 def own_inputs(inputs: Mapping[str, Any], part: RowPart) -> dict[str, Any]:
@@ -80,7 +81,22 @@ def _attend_by_heads(
 ) -> Tensor:
     trade = HeadTrade(part, query.shape[1])
     query, key, value = (trade.to_heads(each[0].transpose(0, 1)).transpose(0, 1)[None] for each in (query, key, value))
+    if rule.sinks is not None:
+        rule = rule._replace(sinks=trade.own(rule.sinks))
     return trade.to_tokens(attend(query, key, value, rule)[0])[None]
+
+
+def _recur_by_heads(recur: Recur, part: RowPart, inputs: DeltaInputs) -> Tensor:
+    trade = HeadTrade(part, inputs.shape.value_heads)
+    own = DeltaInputs(
+        query=trade.to_heads(inputs.query[0])[None],
+        key=trade.to_heads(inputs.key[0])[None],
+        value=trade.to_heads(inputs.value[0])[None],
+        decay=trade.to_heads(inputs.decay[0])[None],
+        strength=trade.to_heads(inputs.strength[0])[None],
+        filters=tuple(map(trade.own, inputs.filters)),
+    )
+    return trade.to_tokens(recur(own)[0])[None]
 
 
 def _refusal(model: Any, reason: str) -> InputError:
