@@ -5,7 +5,7 @@ import pytest
 from shardwise import InputError
 from shardwise.rl.data.examples import Example
 from shardwise.rl.data.lengths import Limit, fit
-from shardwise.rl.data.order import example_at
+from shardwise.rl.data.order import Epochs
 from shardwise.rl.data.prompts import Renderer
 from shardwise.rl.data.settings import DataSettings
 from shardwise.rl.records.requests import sample_seed
@@ -45,7 +45,7 @@ def test_a_template_of_the_users_own(tmp_path):
 
 
 def take(examples, first, count, seed):
-    return [example_at(examples, position, seed) for position in range(first, first + count)]
+    return [examples[Epochs(len(examples), seed).index_at(position)] for position in range(first, first + count)]
 
 
 def test_every_epoch_has_every_example_wherever_a_run_stops():

@@ -7,13 +7,14 @@ import pytest
 from trl import rewards as by_trl
 
 from shardwise import InputError
+from shardwise.base.plugins import passed_from_python
 from shardwise.rl.data import values
 from shardwise.rl.data.examples import Example
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.messages import Completion, Moment, RewardCall, Score, SharedRow
 from shardwise.rl.rewards.scorer import Scorer
 from shardwise.rl.rewards.settings import ScoringSettings
-from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
+from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.workers.remote import Remote
 
 ROW = {"prompt": [{"role": "user", "content": "q"}], "answer": 3, "extra_info": {"level": 2}}
@@ -66,7 +67,7 @@ def test_a_function_is_sent_what_it_reads_of_an_episode(monkeypatch, function, r
     monkeypatch.setitem(passed_from_python, "f", function)
     sent, send = [], Remote.stream
     monkeypatch.setattr(Remote, "stream", lambda *given: sent.extend(given[2]) or send(*given))
-    with closing(Scorer("none" if function == "none" else "f", ScoringSettings(), 60)) as scorer:
+    with closing(Scorer(["none" if function == "none" else "f"], ScoringSettings(), 60)) as scorer:
         for states, total in ((None, single), ([{"count": 300}], of_agent)):
             example, tokens = Example("row 1", ROW["prompt"], None, {}), [np.array([20], np.int32)]
             (scores,) = scorer.submit(example, ["5"], tokens, Moment(), [EPISODE], states)
@@ -79,7 +80,7 @@ def test_a_function_is_sent_what_it_reads_of_an_episode(monkeypatch, function, r
 def score(monkeypatch):
     def outcomes(function, **kwargs):
         monkeypatch.setitem(passed_from_python, "f", function)
-        return outcomes_of(RewardWorker("f", ScoringSettings(kwargs=kwargs), [*ROW, "tests"]), ["a", "bb"])
+        return outcomes_of(RewardWorker(["f"], ScoringSettings(kwargs=kwargs), [*ROW, "tests"]), ["a", "bb"])
 
     return outcomes
 
@@ -206,6 +207,6 @@ def test_each_function_of_a_list_gets_the_keywords_that_it_takes(score):
 
 def test_verls_scorer_wants_the_marked_number():
     completions = ["so #### 1,250", "#### 3 no, #### 1250", "#### 1251", "1250", "#### 1250" + " " * 300]
-    worker = RewardWorker(verl.NAME, ScoringSettings(), ["prompt", "answer"])
+    worker = RewardWorker([verl.NAME], ScoringSettings(), ["prompt", "answer"])
     scores = outcomes_of(worker, completions, {"prompt": "q", "answer": "1250"}, "openai/gsm8k")
     assert [each.total for each in scores] == [1, 1, 0, 0, 0]

@@ -9,7 +9,7 @@ import torch
 from shardwise import Trajectory
 from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.trainer.worker import TrainerWorker
-from shardwise.run.figures import figures_by_source
+from shardwise.run.figures import pass_figures
 from shardwise.run.groups import Group
 from tests.support.runs import REWARDS
 from tests.sync.support import until
@@ -119,4 +119,4 @@ def test_pass_at_k():
         Group(example, "", [Trajectory([], [], reward, "eos") for reward in each], [])
         for each in ((1, 0, 0, 0), (0, 0, 0, 0.5))
     ]
-    assert figures_by_source(groups, 1) == {"s/mean@4": 0.1875, "s/pass@1": 0.125, "s/pass@2": 0.25, "s/pass@4": 0.5}
+    assert pass_figures(groups, 1) == {"mean@4": 0.1875, "pass@1": 0.125, "pass@2": 0.25, "pass@4": 0.5}

@@ -11,12 +11,13 @@ import psutil
 import pytest
 
 from shardwise import InputError, RunError, ShardwiseError
+from shardwise.base.plugins import passed_from_python
 from shardwise.base.wire import Channel
 from shardwise.config import parsing
 from shardwise.rl.data.examples import Example
 from shardwise.rl.rewards.messages import Moment
 from shardwise.rl.rewards.scorer import Scorer
-from shardwise.rl.rewards.worker import RewardWorker, passed_from_python
+from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.workers import messages
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
 from shardwise.rl.workers.remote import Remote, Spec
@@ -31,7 +32,7 @@ BUILT_IN_WORKER = Spec("worker")
 
 
 def started_scorer(config, columns=None):
-    return Scorer(config.reward, config.scoring, config.launch.timeout, columns)
+    return Scorer(config.rewards, config.scoring, config.launch.timeout, columns)
 
 
 def config_for(reward, **scoring):
@@ -158,7 +159,7 @@ def test_an_error_in_a_reward_task_reaches_the_waiter(monkeypatch):
     monkeypatch.setattr(RewardWorker, "_await", fails)
     config = config_for(f"{REWARDS}:cannot_be_cancelled")
     with pytest.raises(ZeroDivisionError):
-        outcomes_of(RewardWorker(config.reward, config.scoring, None), ["a"])
+        outcomes_of(RewardWorker(config.rewards, config.scoring, None), ["a"])
 
 
 def lose_a_worker_whose_thread_raises(thread, log):

@@ -12,7 +12,7 @@ import contextlib
 import enum
 import threading
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Final, TypeVar
 
@@ -178,6 +178,15 @@ def start_task(
     task = (loop or asyncio.get_running_loop()).create_task(work, name=f"shardwise-{name}")
     _route(name, task, errors_to)
     return task
+
+
+async def all_of(futures: Sequence[concurrent.futures.Future[Result]]) -> list[Result]:
+    """Their results. After an error in one, or a cancellation, the others are cancelled."""
+    try:
+        return await asyncio.gather(*map(asyncio.wrap_future, futures))
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def settle(future: concurrent.futures.Future[Result], outcome: Result | BaseException) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.config import parsing
+from shardwise.config.sources import split_key
 from shardwise.errors import InputError, refuse_url
 from shardwise.journal import notices
 from shardwise.run import api
@@ -31,10 +32,10 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     with api.as_our_errors("shardwise eval"):
         values, trained = _read(options.settings)
-        config = parsing.build({key: values[key] for key in values if key not in _ONLY_FOR_TRAINING}, needs_data=False)
+        config = parsing.build(_for_validation(values), needs_data=False)
         if config.run.dry:
             raise InputError("run.dry is for `shardwise train`; eval always loads the model")
-        samples = _samples_file(options.samples, config.data.val) if options.samples else None
+        samples = _samples_file(options.samples, _validation_files(values)) if options.samples else None
 
         from shardwise.journal.folder import encode_line, naming_failures
         from shardwise.run.evaluation import evaluate
@@ -66,9 +67,23 @@ def _read(arguments: list[str]) -> tuple[dict[str, Any], Path | None]:
     elif "=" not in first and not os.path.exists(first):
         raise InputError(f"there is no config or run folder {first}; for a model or a URL, write model.path={first}")
     values = parsing.read_arguments(arguments)
-    if not values.get("data.val"):
+    if not _validation_files(values):
         raise InputError("data.val must be set: it is what `shardwise eval` samples")
     return values, trained
+
+
+def _validation_files(values: dict[str, Any]) -> list[str]:
+    return [file for name, files in values.items() if split_key(name)[1] == "data.val" for file in files]
+
+
+def _for_validation(values: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that only training reads, and without the sources that have nothing to validate."""
+    kept = {}
+    for name, value in values.items():
+        source, key = split_key(name)
+        if key not in _ONLY_FOR_TRAINING and (not source or values.get(f"{source}.data.val")):
+            kept[name] = value
+    return kept
 
 
 def _samples_file(given: str, data_files: list[str]) -> Path:

@@ -16,15 +16,17 @@ from msgspec import inspect as types
 
 from shardwise.base.sizes import parse_budget
 from shardwise.base.text import read_text, unfenced
-from shardwise.config import checks, paths, schema
+from shardwise.config import checks, paths, schema, sources
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, listed, refuse_url
+from shardwise.rl.rewards.settings import MODEL_PREFIX
 
 MAX_CONFIG_BYTES = 1 << 20
 _MOST_NODES = 10_000  # with aliases written out
 _NULL, _STRING = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
 _LIST, _MAP = "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"
 _ARGUMENTS, _MAPPING = "the command line", "the config"
+_REMOVAL = re.compile(rf"(?:--)?({sources.SOURCES}(?:\.[^.=]+)?)=(?:null)?")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -71,7 +73,10 @@ def read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     values = _read_file(files[0]) if files else {}
     overrides: dict[str, Any] = {}
     for argument in arguments[len(files) :]:
-        _assign(overrides, _from_argument(argument), once=False)
+        if removed := _REMOVAL.fullmatch(argument):
+            _remove_sources(removed[1], values, overrides)
+        else:
+            _assign(overrides, _from_argument(argument), once=False)
     for name, value in paths.resolve(overrides, Path()).items():
         values[name] = merged(values.get(name), value)
     return values
@@ -103,12 +108,14 @@ def read_yaml(text: str, where: str) -> Any:
 
 def build(values: dict[str, Any], *, needs_data: bool = True) -> Config:
     required = [key.name for key in schema.keys().values() if key.default is msgspec.NODEFAULT]
-    if needs_data:
+    if needs_data and not any(sources.split_key(name)[1] == "data.train" and values[name] for name in values):
         required.append("data.train")
     if missing := [name for name in required if not values.get(name)]:
         raise InputError(f"{listed(missing)} must be set")
-    config = msgspec.convert(schema.nest(values), Config)
+    config = msgspec.convert(schema.nest(sources.gathered(values)), Config)
     checks.check_settings(config)
+    if needs_data:
+        checks.check_sources_have_data(config)
     return config
 
 
@@ -127,6 +134,15 @@ def merged(before: Any, value: Any) -> Any:
     return {**before, **{key: merged(before.get(key), each) for key, each in value.items()}}
 
 
+def _remove_sources(prefix: str, *found_so_far: dict[str, Any]) -> None:
+    """For the argument `sources=null`, or `sources.NAME=null`."""
+    keys = [(values, name) for values in found_so_far for name in values if name.startswith(f"{prefix}.")]
+    if not keys and prefix != sources.SOURCES:
+        raise InputError(f"{_ARGUMENTS}: there is no {prefix} to remove")
+    for values, name in keys:
+        del values[name]
+
+
 def _from_file(path: Path) -> Iterator[_Given]:
     root = _compose(unfenced(read_text(path, MAX_CONFIG_BYTES)), str(path))
     if root is not None:
@@ -135,10 +151,10 @@ def _from_file(path: Path) -> Iterator[_Given]:
 
 def _from_argument(argument: str) -> Iterator[_Given]:
     name, _, text = argument.removeprefix("--").partition("=")
-    key = schema.keys().get(name)
+    key = schema.keys_beside(name).get(name)
     kind = key.type if key and text not in ("null", "") else None
     if isinstance(kind, types.ListType | types.TupleType) and not text.startswith("["):
-        whole = name == "rollout.stop" or os.path.exists(text)  # there, a comma is a comma
+        whole = name == "rollout.stop" or _names_one_path(text)  # there, a comma is a comma
         items = [text] if whole else [item.strip() for item in text.split(",")]
         node: yaml.Node | None = yaml.SequenceNode(_LIST, [yaml.ScalarNode(_STRING, item) for item in items])
     elif isinstance(kind, types.StrType):
@@ -146,6 +162,11 @@ def _from_argument(argument: str) -> Iterator[_Given]:
     else:
         node = _compose(text, f"the argument {name}")
     yield from _leaves(name, node or yaml.ScalarNode(_NULL, ""), _ARGUMENTS, lambda _: _ARGUMENTS)
+
+
+def _names_one_path(text: str) -> bool:
+    """By itself, as `file.py:function`, or as `model:PATH`."""
+    return os.path.exists(text.removeprefix(MODEL_PREFIX)) or os.path.isfile(text.rpartition(":")[0])
 
 
 def _compose(text: str, where: str) -> yaml.Node | None:
@@ -166,16 +187,19 @@ def _compose(text: str, where: str) -> yaml.Node | None:
 
 
 def _leaves(name: str, node: yaml.Node, where: str, locate: Callable[[yaml.Node], str]) -> Iterator[_Given]:
-    known = schema.keys()
-    if name in known or any(
+    known = schema.keys_beside(name)
+    if name == sources.SOURCES:
+        if not (isinstance(node, yaml.MappingNode) or node.tag == _NULL):
+            raise InputError(f"{where}: sources is a mapping from each source's name to its keys, not {_shown(node)}")
+        yield from _leaves_inside(name, node, locate)
+    elif name in known or any(
         name.startswith(f"{key}.") and isinstance(known[key].type, types.DictType) for key in known
     ):
         yield _Given(name, node, where)
     elif name and not any(key.startswith(f"{name}.") for key in known):
         raise InputError(f"{where}: unknown key {name}{_suggestion(name)}")
     elif isinstance(node, yaml.MappingNode):
-        for key, value in node.value:
-            yield from _leaves(f"{name}.{key.value}" if name else str(key.value), value, locate(key), locate)
+        yield from _leaves_inside(name, node, locate)
     elif node.tag != _NULL:
         inside = [key for key in known if key.startswith(f"{name}." if name else "")]
         raise InputError(
@@ -183,8 +207,24 @@ def _leaves(name: str, node: yaml.Node, where: str, locate: Callable[[yaml.Node]
         )
 
 
+def _leaves_inside(name: str, node: yaml.Node, locate: Callable[[yaml.Node], str]) -> Iterator[_Given]:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        yield from _leaves(f"{name}.{key.value}" if name else str(key.value), value, locate(key), locate)
+
+
 def _suggestion(name: str) -> str:
-    known = list(schema.keys())
+    prefix, inner = sources.split_key(name)
+    if not prefix:
+        return f"; did you mean {_nearest(name, list(schema.keys()))}?"
+    own = f"a source has no dot in its name, and takes {sources.OWN_KEYS_IN_WORDS}"
+    of_the_run = schema.keys()
+    if any(f"{key}.".startswith(f"{inner}.") for key in of_the_run):
+        return f"; {inner} is the same for all sources, as {own}"
+    nearest = _nearest(inner, [sources.split_key(key)[1] for key in schema.keys_beside(name)])
+    return f"; did you mean {prefix}.{nearest}? {own.capitalize()}"
+
+
+def _nearest(name: str, known: list[str]) -> str:
     sections = sorted({key.rpartition(".")[0] for key in known} - {""})
     same_leaf = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
     nearest = (
@@ -192,12 +232,12 @@ def _suggestion(name: str) -> str:
         or get_close_matches(name, same_leaf, 1, 0)
         or get_close_matches(name.lower(), known, 1, 0)
     )
-    return f"; did you mean {nearest[0]}?"
+    return nearest[0]
 
 
 def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> None:
-    known = schema.keys()
     for name, node, where in given:
+        known = schema.keys_beside(name)
         key = known.get(name)
         if key is None:  # one entry of a free mapping
             owner = next(each for each in known if name.startswith(f"{each}."))
@@ -212,7 +252,10 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
             if key.is_size:
                 parse_budget(value)
         except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError, RecursionError):
-            raise InputError(f"{where}: {key.name} must be {key.expects}, not {_shown(node)}") from None
+            hint = "; their weights go in scoring.weights" if key.is_one_or_several and _has_mapping(node) else ""
+            raise InputError(f"{where}: {key.name} must be {key.expects}, not {_shown(node)}{hint}") from None
+        if key.is_one_or_several and len(value) == 1:
+            (value,) = value
         values[key.name] = merged(values.get(key.name), value)
 
 
@@ -236,6 +279,11 @@ def _read(kind: types.Type, node: yaml.Node, optional: bool = False) -> Any:
     if isinstance(kind, types.IntType):
         return int(text) if re.fullmatch(r"\s*[-+]?[\d_]+\s*", text) else _whole(float(text))
     return float(text) if isinstance(kind, types.FloatType) else text
+
+
+def _has_mapping(node: yaml.Node) -> bool:
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    return any(isinstance(item, yaml.MappingNode) for item in items)
 
 
 def _shown(node: yaml.Node) -> str:

@@ -10,7 +10,8 @@ import msgspec
 import yaml
 from msgspec import inspect as types
 
-from shardwise.base.settings import Section
+from shardwise.base.settings import Positive, Section, doc
+from shardwise.config import sources
 from shardwise.config.sections import Config
 
 
@@ -30,7 +31,13 @@ class Key(NamedTuple):
 
     @property
     def optional(self) -> bool:
-        return isinstance(_bare(types.type_info(self.annotation)), types.UnionType)
+        kind = _bare(types.type_info(self.annotation))
+        return isinstance(kind, types.UnionType) and kind.includes_none
+
+    @property
+    def is_one_or_several(self) -> bool:
+        """Whether a single text stays one, where other lists make a list of it."""
+        return isinstance(_bare(types.type_info(self.annotation)), types.UnionType) and not self.optional
 
     @property
     def is_size(self) -> bool:
@@ -49,6 +56,8 @@ class Key(NamedTuple):
             return f"{noun} {bounds}" + (" to 1" if kind.le == 1 else "")
         if isinstance(kind, types.ListType) and isinstance(kind.item_type, types.LiteralType):
             return f"a list of {' and '.join(map(str, kind.item_type.values))}"
+        if isinstance(kind, types.ListType) and isinstance(_bare(kind.item_type), types.FloatType):
+            return "a list of numbers above 0"
         nouns = {types.BoolType: "true or false", types.ListType: "text, or a list of it", types.DictType: "a mapping"}
         nouns[types.TupleType] = "two numbers from 0 to below 1"
         return "a size, such as 256MiB" if self.is_size else nouns.get(type(kind), "text")
@@ -63,6 +72,16 @@ class Key(NamedTuple):
 @cache
 def keys() -> dict[str, Key]:
     return {key.name: key for key in _walk(Config, "")}
+
+
+def keys_beside(name: str) -> dict[str, Key]:
+    """The config's keys; or for a name under `sources`, those of its source."""
+    prefix, _ = sources.split_key(name)
+    if not prefix:
+        return keys()
+    weight = Key(sources.WEIGHT, Annotated[Positive, doc("its share of the prompts")], 1.0, "")
+    own = [weight, *(key for key in keys().values() if sources.may_set(key.name))]
+    return {f"{prefix}.{key.name}": key._replace(name=f"{prefix}.{key.name}") for key in own}
 
 
 def flatten(config: Config) -> dict[str, Any]:

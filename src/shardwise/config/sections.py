@@ -1,7 +1,8 @@
 """The config's schema. Parsing, `--help` and the reference page all come from it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from shardwise.base.settings import Count, CountOrZero, Positive, Section, Text, doc
@@ -10,7 +11,7 @@ from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.data.settings import DataSettings, RolloutSettings, SftSettings, ValidationSettings
 from shardwise.rl.generator.settings import GeneratorSettings
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
-from shardwise.rl.rewards.settings import ScoringSettings
+from shardwise.rl.rewards.settings import JudgeSettings, ScoringSettings, is_function
 from shardwise.rl.trainer.settings import CriticSettings, OptimSettings, TeacherSettings, TrainerSettings
 from shardwise.rl.workers.settings import LaunchSettings
 from shardwise.weights.sync.settings import SyncSettings
@@ -46,9 +47,18 @@ class Config(Section, frozen=True):
     model: ModelSettings
     data: DataSettings = DataSettings()
     reward: Annotated[
-        Text, doc("`exact_match`, `contains`, `last_number`, `math_verify`, `verl`, `none`, or `file.py:function`")
+        Annotated[list[Text], Meta(min_length=1)] | Text,
+        doc(
+            "`exact_match`, `contains`, `last_number`, `math_verify`, `verl`, `none`, `judge`, `model:PATH` or "
+            "`file.py:function`; those of a list add up"
+        ),
     ] = "exact_match"
     scoring: ScoringSettings = ScoringSettings()
+    judge: JudgeSettings = JudgeSettings()
+    sources: Annotated[
+        dict[str, dict[str, Any]],
+        doc("data to mix, by name: each with a `weight`, its `data.train`, and its own reward or agent"),
+    ] = {}  # noqa: RUF012
     run: RunSettings = RunSettings()
     rollout: RolloutSettings = RolloutSettings()
     agent: AgentSettings = AgentSettings()
@@ -66,6 +76,10 @@ class Config(Section, frozen=True):
     launch: LaunchSettings = LaunchSettings()
 
     @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else self.reward
+
+    @property
     def has_critic(self) -> bool:
         """Whether one is loaded from the start. A `Session` also loads one when it is first used."""
         return self.algorithm.advantage == "gae" or self.critic.path is not None
@@ -78,4 +92,4 @@ class Config(Section, frozen=True):
     def functions(self) -> dict[str, list[str]]:
         """By key, whatever may name code of the user's own: as `file.py:name`, or as `<name>` if it was passed."""
         algorithm = {"algorithm.advantage": [self.algorithm.advantage], "algorithm.loss": [self.algorithm.loss]}
-        return {"reward": [self.reward], **algorithm, **self.agent.named}
+        return {"reward": list(filter(is_function, self.rewards)), **algorithm, **self.agent.named}

@@ -21,7 +21,9 @@ def start_episodes(config: Config, inputs: Inputs) -> EpisodePool:
         config.agent, config.data, inputs.room, config.model.path, str(inputs.model_folder), config.model.image_options
     )
     model = Model.of(rules, inputs.renderer, inputs.facts.tokenizer)
-    pool = EpisodePool(model, config.scoring.retries, config.launch.timeout)
-    if pool.description.gives_rewards and config.reward not in BUILT_IN:
-        log.warning("agent.environment gives its own rewards, so the reward %s is not called", config.reward)
-    return pool
+    return EpisodePool(model, config.scoring.retries, config.launch.timeout)
+
+
+def warn_of_unused_reward(config: Config, pool: EpisodePool) -> None:
+    if pool.description.gives_rewards and (own := [each for each in config.rewards if each not in BUILT_IN]):
+        log.warning("agent.environment gives its own rewards, so the reward %s is not called", ", ".join(own))

@@ -9,8 +9,9 @@ from shardwise.journal.journal import Journal
 from shardwise.rl.algorithms.advantages import Estimator
 from shardwise.run import figures, sft
 from shardwise.run.credit import Credit, assign_credit, consults_models, teachers_figures
-from shardwise.run.feed import Progress, StepBatch, StepFeed
+from shardwise.run.feed import StepBatch, StepFeed
 from shardwise.run.inputs import Inputs
+from shardwise.run.progress import Progress, open_stream
 from shardwise.run.refit import Timed
 from shardwise.run.session import BaseSession
 from shardwise.run.update import Groups, UpdateResult, update_critic, update_policy
@@ -56,7 +57,7 @@ class Reinforcement:
         with self._phase("generate"):
             batch = self._feed.batch(step)
         self._journal.divide("generate", "score", batch.waited)
-        self._journal.add(figures.sample_figures(batch.sampled) | self._figures_of_the_batch(batch))
+        self._journal.add(figures.training_figures(batch.sampled, self._inputs) | self._figures_of_the_batch(batch))
         with self._phase("advantages") if consults_models(self._config) else nullcontext():
             credit = assign_credit(self._session, batch.chosen, self._estimator, self._config)
         self._journal.add(credit.metrics)
@@ -71,7 +72,7 @@ class Reinforcement:
     def validate(self, step: int) -> dict[str, float]:
         groups = self._team.workers.wait(self._team.sampler.validate(step))
         self._journal.folder.write_lines(f"samples/val-{step}.jsonl", figures.records(groups))
-        found = figures.validation_figures(groups, self._config.val.passing)
+        found = figures.validation_figures(groups, self._inputs)
         return found | teachers_figures(self._session, groups) if self._config.teacher.path else found
 
     def _update(self, step: int, groups: Groups, credit: Credit, lr: float) -> UpdateResult:
@@ -97,6 +98,8 @@ class Reinforcement:
             found["groups/trained"] = len(batch.chosen)
         if self._config.scoring.drop_rate:
             found["groups/dropped"] = batch.dropped
+        if self._config.data.retire_after:
+            found |= figures.retirement_figures(batch.retired)
         return found
 
 
@@ -105,11 +108,11 @@ class Supervised:
 
     def __init__(self, session: BaseSession, inputs: Inputs, progress: Progress) -> None:
         self._session, self._inputs, self.progress = session, inputs, progress
+        self._stream = open_stream(inputs, progress)
 
     def prepare(self, step: int) -> Update:
-        first = self.progress.position
-        self.progress = Progress(first + self._inputs.rows_a_step)
-        examples = [self._inputs.example_at(position) for position in range(first, self.progress.position)]
+        examples = self._stream.take(self._inputs.rows_a_step)
+        self.progress = Progress(self.progress.position + len(examples), stream=self._stream.state())
         return partial(sft.train_step, self._session, self._inputs, examples)
 
     def validate(self, step: int) -> dict[str, float]:

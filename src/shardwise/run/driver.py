@@ -16,6 +16,7 @@ from shardwise.journal.journal import Journal
 from shardwise.journal.trackers import Trackers
 from shardwise.rl.algorithms.advantages import ESTIMATORS, Estimator
 from shardwise.rl.algorithms.objective import is_built_in
+from shardwise.rl.data.stream import RetiredError
 from shardwise.rl.workers.preemption import PreemptedError, Preemption
 from shardwise.rl.workers.workers import WorkerLostError
 from shardwise.run import loop, origin, sft
@@ -23,10 +24,12 @@ from shardwise.run.callback import Callback, CallbackEndedRunError, show
 from shardwise.run.inputs import Inputs
 from shardwise.run.phases import Run
 from shardwise.run.preflight import examine_model
+from shardwise.run.progress import check_rows_are_left
 from shardwise.run.session import BaseSession
 from shardwise.run.summary import Summary
 from shardwise.run.team import Hooks, Team
-from shardwise.run.workplace import Workplace, open_user_code, open_workplace
+from shardwise.run.user_code import open_user_code
+from shardwise.run.workplace import Workplace, open_workplace
 
 _RENDERED_AT_ONCE = 256
 
@@ -40,7 +43,7 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
         origin.of_start(inputs)
     _load_algorithm(config)
     with open_user_code(config, inputs) if inputs.samples else nullcontext() as user_code:
-        opening = user_code.episodes.opening if user_code else lambda example: example
+        opening = user_code.opening if user_code else lambda example: example
     for start in range(0, len(inputs.train), _RENDERED_AT_ONCE):
         examples = list(map(opening, inputs.train[start : start + _RENDERED_AT_ONCE]))
         texts = inputs.texts(examples) if inputs.samples else sft.texts(inputs, examples)
@@ -52,6 +55,7 @@ def drive(config: Config, inputs: Inputs, preemption: Preemption, callback: Call
     """Train, and return a summary."""
     estimator = _load_algorithm(config)
     with open_workplace(config, inputs) as workplace:
+        check_rows_are_left(inputs, workplace.checkpoints)
         trackers = Trackers(workplace.folder, config.run, schema.nest(schema.flatten(config)))
         with Journal(workplace.folder, trackers, inputs.steps).open() as journal:
             journal.after_line = partial(show, callback) if callback else None
@@ -89,6 +93,10 @@ def _train(workplace: Workplace, estimator: Estimator, journal: Journal, preempt
                 run.save()
             saved = f"step {session.step} is saved" if session.step else "no step had finished"
             raise PreemptedError(f"{error}; {saved}. Run the same command to go on") from None
+        except RetiredError as error:
+            team.stop_sampling()
+            run.save()
+            raise RetiredError(f"step {run.finished} is saved, and {error}") from None
         team.stop_sampling()
         run.save()
     return _summary(workplace, run.finished)

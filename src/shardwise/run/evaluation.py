@@ -16,6 +16,7 @@ from shardwise.errors import InputError, ShardwiseError, listed
 from shardwise.journal.folder import Line
 from shardwise.rl.model import files
 from shardwise.rl.model.settings import LoraSettings
+from shardwise.rl.records.arrays import Ids
 from shardwise.rl.workers.preemption import Preemption
 from shardwise.rl.workers.workers import Workers
 from shardwise.run import base_model, origin
@@ -23,11 +24,12 @@ from shardwise.run.export import export_as_model
 from shardwise.run.figures import validation_figures
 from shardwise.run.generator_setup import start_generator
 from shardwise.run.groups import Group
-from shardwise.run.inputs import read_inputs
+from shardwise.run.inputs import Inputs, read_inputs
 from shardwise.run.launching import open_site
 from shardwise.run.preflight import examine_model
 from shardwise.run.sampler import Sampler
-from shardwise.run.workplace import open_user_code
+from shardwise.run.trainer_setup import start_trainer
+from shardwise.run.user_code import open_user_code
 from shardwise.weights.checkpoint.export import Saved, weights_of
 from shardwise.weights.checkpoint.places import Place
 
@@ -59,8 +61,9 @@ def evaluate(config: Config, trained: Path | None) -> Evaluation:
     preemption = Preemption()
     with tempfile.TemporaryDirectory(prefix="shardwise-eval-") as scratch, preemption.listening(True):
         subject = _of_run(config, trained, Path(scratch)) if trained else _of_model(config, Path(scratch))
-        groups = _sample(subject, preemption)
-    figures = validation_figures(groups, config.val.passing)
+        inputs = read_inputs(subject.config, "eval")
+        groups = _sample(subject, inputs, preemption, Path(scratch))
+    figures = validation_figures(groups, inputs)
     return Evaluation({"step": subject.step, **{f"val/{name}": value for name, value in figures.items()}}, groups)
 
 
@@ -121,13 +124,24 @@ def _step_of(checkpoint: str | None) -> int:
     return int(named[1]) if named else 0
 
 
-def _sample(subject: _Subject, preemption: Preemption) -> list[Group]:
+def _for_reward_models(config: Config, scratch: Path) -> Config:
+    """Their ranks are seated on the generator's devices, and offload nothing to the run's folder."""
+    return replace(
+        config,
+        launch=replace(config.launch, colocate=True),
+        rollout=replace(config.rollout, ahead=0),
+        run=replace(config.run, dir=str(scratch)),
+    )
+
+
+def _sample(subject: _Subject, inputs: Inputs, preemption: Preemption, scratch: Path) -> list[Group]:
     config = subject.config
-    inputs = read_inputs(config, "eval")
     examine_model(inputs)
     with ExitStack() as stack:
-        scorer, episodes = stack.enter_context(open_user_code(config, inputs))
-        site = stack.enter_context(open_site(config, trains=False))
+        user_code = stack.enter_context(open_user_code(config, inputs))
+        if user_code.has_reward_models:
+            config = _for_reward_models(config, scratch)
+        site = stack.enter_context(open_site(config, trains=user_code.has_reward_models))
         workers = Workers(site.launcher, config.launch.timeout, config.launch.silence, preemption.check)
         stack.enter_context(closing(workers))
         generator = start_generator(
@@ -141,6 +155,14 @@ def _sample(subject: _Subject, preemption: Preemption) -> list[Group]:
             version=subject.step,
         )
         stack.callback(generator.stop)
-        sampler = stack.enter_context(closing(Sampler(config, inputs, scorer, episodes, generator.submit)))
+
+        def classify(sequences: dict[Path, list[Ids]]) -> dict[Path, list[float]]:
+            """Is called once, when all is sampled. Ranks with no policy then take the generator's devices."""
+            generator.stop()
+            ranks = start_trainer(workers, config, inputs.model_folder, site.placement, inputs.sampling)
+            ranks.build(policy=False)
+            return {folder: ranks.classify(own, str(folder)) for folder, own in sequences.items()}
+
+        sampler = stack.enter_context(closing(Sampler(config, inputs, user_code, generator.submit, classify)))
         generator.wait_until_started()
         return workers.wait(sampler.validate(subject.step))

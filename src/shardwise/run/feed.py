@@ -5,25 +5,17 @@ from collections import Counter
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import msgspec
-
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
+from shardwise.rl.data.examples import Example
 from shardwise.rl.workers.workers import Workers
 from shardwise.run.groups import Group
 from shardwise.run.inputs import Inputs
 from shardwise.run.orders import Order
+from shardwise.run.progress import Progress, open_stream
 from shardwise.run.sampler import Sampler
 
 log = logging.getLogger(__name__)
-
-
-class Progress(msgspec.Struct, frozen=True):
-    """Where a run stands in its stream of rows. A checkpoint keeps it."""
-
-    position: int = 0  # of the first row that has not been used
-    dropped: int = 0  # groups, because their reward or agent failed
-    used_early: list[int] = []  # later positions whose groups ended sooner, and have been used
 
 
 class StepBatch(NamedTuple):
@@ -32,10 +24,11 @@ class StepBatch(NamedTuple):
     rounds: int
     dropped: int
     waited: float  # seconds for rewards, after the generator had finished
+    retired: dict[str, int]  # rows so far, by source
 
 
 class _Coming(NamedTuple):
-    position: int
+    example: Example
     ordered_in: int  # a step
     group: Future[Group | None]
 
@@ -50,17 +43,16 @@ class StepFeed:
         if algorithm.filter_by and algorithm.filter_prompts:
             self._count = algorithm.filter_prompts
         # Single replies that wait for a sync end in about their order, and keeping it makes a step's rows repeat.
-        self._keeps_order = not config.agent.named and rollout.in_flight == "finish"
-        self._next, self._dropped = progress.position, progress.dropped
-        self._used = set(progress.used_early)
+        self._keeps_order = not inputs.has_agents and rollout.in_flight == "finish"
+        self._stream = open_stream(inputs, progress)
+        self._used, self._dropped = progress.position + len(progress.used_early), progress.dropped
         self._coming: list[_Coming] = []
         self._slots_taken: Counter[int] = Counter()  # by the step that they were ordered for
 
     @property
     def progress(self) -> Progress:
         """After the batches that have been taken."""
-        position = self._coming[0].position if self._coming else self._next
-        return Progress(position, self._dropped, sorted(each for each in self._used if each >= position))
+        return Progress(self._used, self._dropped, stream=self._stream.state(each.example for each in self._coming))
 
     def batch(self, step: int) -> StepBatch:
         """Wait for a step's groups. With dynamic sampling, take rounds of them until enough vary."""
@@ -82,7 +74,11 @@ class StepFeed:
             log.warning(
                 "step %d: %d rounds of dynamic sampling found only %d of %d groups", step, rounds, len(chosen), wanted
             )
-        return StepBatch(sampled, (chosen or sampled)[:wanted], rounds, self._dropped - dropped_before, waited)
+        for group in sampled:
+            passing = self._inputs.config_of(group.example).val.passing
+            self._stream.note(group.example, solved=all(score.total >= passing for score in group.scores))
+        dropped = self._dropped - dropped_before
+        return StepBatch(sampled, (chosen or sampled)[:wanted], rounds, dropped, waited, self._stream.retired)
 
     def _round(self, step: int) -> list[Group]:
         """The next groups that are due, without those that were dropped."""
@@ -90,28 +86,23 @@ class StepFeed:
         for for_step in range(step + len(self._coming) // self._count, last_step + 1):
             self._order(step, for_step)
         taken = self._wait_for_due()
-        self._used.update(each.position for each in taken)
-        self._coming = [each for each in self._coming if each.position not in self._used]
-        self._used = set(self.progress.used_early)
+        self._used += len(taken)
+        ended = {each.group for each in taken}
+        self._coming = [each for each in self._coming if each.group not in ended]
         groups = [group for each in taken if (group := each.group.result())]
         if len(groups) < len(taken):
             self._dropped += len(taken) - len(groups)
-            self._sampler.check_drops(self._dropped, self.progress.position + len(self._used))
+            self._sampler.check_drops(self._dropped, self._used)
         return groups
 
     def _order(self, step: int, for_step: int) -> None:
-        positions: list[int] = []
-        while len(positions) < self._count:
-            if self._next not in self._used:
-                positions.append(self._next)
-            self._next += 1
-        examples = [self._inputs.example_at(position) for position in positions]
+        examples = self._stream.take(self._count)
         first_slot = self._slots_taken[for_step]
         self._slots_taken[for_step] += self._count
         order = Order(examples, self._config.rollout.n, self._inputs.sampling, for_step - 1, for_step, first_slot)
-        for position, group in zip(positions, self._sampler.start(order), strict=True):
+        for example, group in zip(examples, self._sampler.start(order), strict=True):
             group.add_done_callback(self._workers.wake)
-            self._coming.append(_Coming(position, step, group))
+            self._coming.append(_Coming(example, step, group))
 
     def _wait_for_due(self) -> list[_Coming]:
         """A round's worth of the oldest order: those of its groups that end first."""

@@ -9,10 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.rl.records.arrays import Reals
+from shardwise.rl.records.per_token import by_span
 from shardwise.rl.records.trajectory import Span, Trajectory
 from shardwise.run.groups import Group
+from shardwise.run.inputs import Inputs
 
 _ENDINGS = ("eos", "stop", "length", "turns")
+_FOR_EACH_SOURCE = ("reward/", "length/", "turns/", "tools/")
 
 
 def sample_figures(groups: list[Group]) -> dict[str, float]:
@@ -37,43 +41,92 @@ def sample_figures(groups: list[Group]) -> dict[str, float]:
     return figures
 
 
-def validation_figures(groups: list[Group], passing: float) -> dict[str, float]:
-    return sample_figures(groups) | figures_by_source(groups, passing)
+def training_figures(groups: list[Group], inputs: Inputs) -> dict[str, float]:
+    """In a mixture, also those of each source that has a group in this step."""
+    figures = sample_figures(groups) | {"groups/flat": fmean(not group.varies_in("reward") for group in groups)}
+    return figures | (_figures_of_sources(groups) if inputs.is_mixed else {})
 
 
-def figures_by_source(groups: list[Group], passing: float) -> dict[str, float]:
-    """Each source's mean reward, and its pass@k for n and each power of two below it.
+def validation_figures(groups: list[Group], inputs: Inputs) -> dict[str, float]:
+    figures, by_source = sample_figures(groups), _by_source(groups)
+    for source, own in by_source.items():
+        passing = inputs.config_of(own[0].example).val.passing
+        figures |= {f"{source}/{name}": value for name, value in pass_figures(own, passing).items()}
+    is_mixed = len(by_source) > 1 or groups[0].example.source_key
+    return figures | (_figures_of_sources(groups) if is_mixed else {})
+
+
+def pass_figures(groups: list[Group], passing: float) -> dict[str, float]:
+    """The mean reward, and pass@k for n and each power of two below it.
 
     pass@k is the chance that k of a prompt's n samples include one whose reward reaches `passing`.
     """
-    by_source = defaultdict(list)
-    for group in groups:
-        by_source[group.example.source].append(group.rewards)
     n = len(groups[0].trajectories)
     powers_of_two = [2**power for power in range(n.bit_length())]
-    figures = {}
-    for source, rewards in by_source.items():
-        figures[f"{source}/mean@{n}"] = fmean(map(fmean, rewards))
-        failed = [sum(reward < passing for reward in each) for each in rewards]
-        for k in sorted({n, *powers_of_two}):
-            figures[f"{source}/pass@{k}"] = fmean(1 - comb(count, k) / comb(n, k) for count in failed)
+    figures = {f"mean@{n}": fmean(fmean(group.rewards) for group in groups)}
+    failed = [sum(reward < passing for reward in group.rewards) for group in groups]
+    for k in sorted({n, *powers_of_two}):
+        figures[f"pass@{k}"] = fmean(1 - comb(count, k) / comb(n, k) for count in failed)
     return figures
 
 
-def records(groups: list[Group], advantages: Sequence[Sequence[float] | None] = ()) -> Iterator[dict[str, Any]]:
-    """A line for each trajectory, made as it is asked for. A group that is not trained on has no advantages."""
-    for index, (group, of_group) in enumerate(zip_longest(groups, advantages)):
+def retirement_figures(retired: dict[str, int]) -> dict[str, float]:
+    """From the number of rows that each source has retired."""
+    of_sources = {f"sources/{name}/prompts/retired": count for name, count in retired.items() if name}
+    return {"prompts/retired": sum(retired.values()), **of_sources}
+
+
+def records(
+    groups: list[Group],
+    advantages: Sequence[Sequence[float | Reals] | None] = (),
+    values: Sequence[Sequence[Reals] | None] = (),
+) -> Iterator[dict[str, Any]]:
+    """A line for each trajectory, made as it is asked for. A group that is not trained on has no advantages.
+
+    Args:
+        advantages: for each trajectory a number, or one for each of its sampled tokens.
+        values: a critic's, one for each sampled token.
+    """
+    for index, (group, own_advantages, own_values) in enumerate(zip_longest(groups, advantages, values)):
         for place, (trajectory, score) in enumerate(zip(group.trajectories, group.scores, strict=True)):
+            advantage = own_advantages[place] if own_advantages else None
             record = {
                 "group": index,
+                "source": group.example.label,
+                "row": group.example.number,
                 "prompt": group.prompt,
                 "answer": group.example.answer,
                 "completion": trajectory.completion,
                 "reward": trajectory.reward,
+                "advantage": _mean_of(advantage),
             }
             if score.parts or score.notes:
                 record["parts"] = {**score.parts, **score.notes}
-            yield record | _tokens_and_messages(trajectory, of_group[place] if of_group else None)
+            columns = {"advantages": advantage, "values": own_values[place] if own_values else None}
+            yield record | _tokens_and_messages(trajectory, columns)
+
+
+def _by_source(groups: list[Group]) -> dict[str, list[Group]]:
+    by_source = defaultdict(list)
+    for group in groups:
+        by_source[group.example.label].append(group)
+    return by_source
+
+
+def _figures_of_sources(groups: list[Group]) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    for source, own in _by_source(groups).items():
+        figures[f"sources/{source}/groups"] = len(own)
+        for name, value in sample_figures(own).items():
+            if name.startswith(_FOR_EACH_SOURCE):
+                figures[f"sources/{source}/{name}"] = value
+    return figures
+
+
+def _mean_of(advantage: float | Reals | None) -> float | None:
+    if isinstance(advantage, np.ndarray):
+        return float(advantage.mean()) if advantage.size else None
+    return advantage
 
 
 def _means_of_parts(groups: list[Group]) -> dict[str, float]:
@@ -88,24 +141,28 @@ def _means_of_parts(groups: list[Group]) -> dict[str, float]:
     return {name: fmean(each) for name, each in values.items()}
 
 
-def _tokens_and_messages(trajectory: Trajectory, advantage: float | None) -> dict[str, Any]:
+def _tokens_and_messages(trajectory: Trajectory, columns: dict[str, float | Reals | None]) -> dict[str, Any]:
+    """Each sampled span gets its part of the `columns` that are given."""
+    spans = [_span_record(span) for span in trajectory.spans]
+    for name, column in columns.items():
+        if column is None:
+            continue
+        for index, part in by_span(trajectory, np.full(trajectory.length, column, np.float32)).items():
+            spans[index][name] = part
     return {
         "stop_reason": trajectory.stop_reason,
         "version": trajectory.version,
         "tokens": trajectory.tokens,
         "messages": trajectory.messages,
-        "spans": [_span_record(span, advantage) for span in trajectory.spans],
+        "spans": spans,
     }
 
 
-def _span_record(span: Span, advantage: float | None) -> dict[str, Any]:
-    record = {
+def _span_record(span: Span) -> dict[str, Any]:
+    return {
         "parent": span.parent,
         "turn": span.turn,
         "tokens": span.tokens,
         "logprobs": span.logprobs,
         "version": span.version,
     }
-    if span.sampled and advantage is not None:
-        record["advantages"] = np.full(len(span.tokens), advantage, np.float32)
-    return record

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from shardwise.config.sections import Config
+from shardwise.config.sources import sources_of
 from shardwise.errors import RunError
 from shardwise.weights.checkpoint.assets import EXTRA_TEMPLATES, companions
 from shardwise.weights.checkpoint.safetensors import weight_files
@@ -14,16 +15,29 @@ from shardwise.weights.checkpoint.safetensors import weight_files
 if TYPE_CHECKING:  # the command line imports this module, and must stay quick
     from shardwise.run.inputs import Inputs
 
-_VALIDATION, _OF_THE_MODEL = "the file data.val", "the model's "
+_OF_DATA, _OF_THE_MODEL = "the file ", "the model's "
 _BLOCK = 1 << 20
 _MOST_WEIGHT_BLOCKS = 1024
 
 
 def of_inputs(inputs: "Inputs") -> dict[str, str]:
     lora = inputs.config.lora
-    data = {f"the file {key}": "+".join(map(_hash, files)) for key, files in inputs.data_files.items() if files}
+    data = {_OF_DATA + key: fingerprint for key, fingerprint in inputs.data_fingerprints.items()}
     adapters = {"the lora settings": f"{lora.rank} {lora.alpha} {sorted(lora.targets)}"} if lora.rank else {}
     return data | of_model(inputs.model_folder) | adapters
+
+
+def of_data(files: Iterable[Path | str]) -> str:
+    """A text is the digest of rows that were passed from Python."""
+    return "+".join(each if isinstance(each, str) else _hash(each) for each in files)
+
+
+def is_of_data(name: str) -> bool:
+    return name.startswith(_OF_DATA)
+
+
+def is_of_validation(name: str) -> bool:
+    return is_of_data(name) and name.endswith("data.val")
 
 
 def of_model(folder: Path) -> dict[str, str]:
@@ -43,7 +57,13 @@ def only_the_models(fingerprints: dict[str, str]) -> dict[str, str]:
 
 def of_watched_files(config: Config) -> dict[str, str]:
     """By config key: the files of the user's own functions and template. What those import is not followed."""
-    files = {key: [Path(each.rpartition(":")[0]) for each in named] for key, named in config.functions.items()}
+    files = {}
+    for source in sources_of(config).values():
+        own = {key: [each.rpartition(":")[0] for each in named] for key, named in source.config.functions.items()}
+        own["judge.prompt"] = [source.config.judge.prompt or ""]
+        for key, paths in own.items():
+            if not source.name or key in config.sources[source.name]:
+                files[source.key(key)] = list(map(Path, paths))
     if config.data.template not in ("model", "raw"):
         files["data.template"] = [Path(config.data.template)]
     hashes = {key: [_hash(path) for path in paths if path.is_file()] for key, paths in files.items()}
@@ -52,7 +72,7 @@ def of_watched_files(config: Config) -> dict[str, str]:
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
     """Validation may be added or dropped, but rewards on two different files could not be compared."""
-    names = (before.keys() | now.keys()) - ({_VALIDATION} - (before.keys() & now.keys()))
+    names = (before.keys() | now.keys()) - set(filter(is_of_validation, before.keys() ^ now.keys()))
     return sorted(name for name in names if before.get(name) != now.get(name))
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardwise.base.text import read_text
-from shardwise.config import schema
+from shardwise.config import schema, sources
 from shardwise.config.paths import BASE_MODEL
 from shardwise.config.sections import Config
 from shardwise.errors import InputError, RunError, listed
@@ -139,7 +139,7 @@ def with_model_in(config: Config, scratch: Path) -> Config:
 
 
 def of_start(inputs: "Inputs") -> Origin:
-    """The record for this start. A resume is told what it changes; it may not change the model or the data."""
+    """The record for this start. A resume is told what it changes, which cannot be the model."""
     config, folder = inputs.config, inputs.model_folder
     own_template = config.data.template not in ("model", "raw")
     kept = base_model.is_kept(config, folder)
@@ -156,7 +156,8 @@ def of_start(inputs: "Inputs") -> Origin:
     )
     if before := _resumed(config):
         _compare(before, now, config)
-        now.fingerprints = before.fingerprints | now.fingerprints
+        validated = {name: each for name, each in before.fingerprints.items() if fingerprints.is_of_validation(name)}
+        now.fingerprints = validated | now.fingerprints
     return now
 
 
@@ -175,16 +176,29 @@ def _compare(before: Origin, now: Origin, config: Config) -> None:
     changed = fingerprints.differences(before.fingerprints, now.fingerprints)
     if before.nested_fingerprints is not None:
         changed += fingerprints.differences(before.nested_fingerprints, now.nested_fingerprints or {})
-    if changed:
+    data = list(filter(fingerprints.is_of_data, changed))
+    if data == changed and config.data.accept_changes:
+        _tell_of_new_data(data)
+    elif changed:
         places = "run.dir and checkpoint.url" if config.checkpoint.url else "run.dir"
+        otherwise = "; or go on with the new data, by data.accept_changes=true" if data == changed else ""
         raise InputError(
             f"{config.run.dir} cannot be resumed, because these have changed since it began: {listed(changed)}. "
-            f"Put them back, or choose another {places}"
+            f"Put them back, or choose another {places}{otherwise}"
         )
-    settings = [key for key, old in before.config.items() if old != now.config.get(key)]
+    old, new = sources.spread(before.config), sources.spread(now.config)
+    added = [key for key in new if key not in old and sources.split_key(key)[0]]
+    settings = [key for key in (*old, *added) if old.get(key) != new.get(key)]
     if settings:
-        changes = [f"{key} from {before.config[key]!r} to {now.config.get(key)!r}" for key in settings]
+        changes = [f"{key} from {old.get(key)!r} to {new.get(key)!r}" for key in settings]
         log.info("this resume changes %s", listed(changes, 20))
     for key, fingerprint in now.watched.items():
         if key not in settings and before.watched.get(key, fingerprint) != fingerprint:
-            log.warning("%s: the file of %s has changed since this run last started", key, now.config[key])
+            log.warning("%s: the file of %s has changed since this run last started", key, new[key])
+
+
+def _tell_of_new_data(changed: list[str]) -> None:
+    if validation := list(filter(fingerprints.is_of_validation, changed)):
+        log.warning("%s changed; checkpoint.keep_best still compares with the earlier validations", listed(validation))
+    if training := [name for name in changed if name not in validation]:
+        log.warning("%s changed; the run goes on, and takes new rows from their start", listed(training))

@@ -11,7 +11,7 @@ from shardwise.journal.journal import Journal
 from shardwise.rl.algorithms.advantages import Estimator
 from shardwise.rl.workers.preemption import Preemption
 from shardwise.run.courses import Course, Reinforcement, Supervised, Update
-from shardwise.run.feed import Progress
+from shardwise.run.progress import Progress
 from shardwise.run.session import BaseSession
 from shardwise.run.workplace import Workplace
 
@@ -104,7 +104,7 @@ class Run:
         """Save the last finished step. Without `background`, also wait for an earlier save."""
         with self._preemption.deferred(), self._journal.timed("save"):
             if self._session.step < self.finished:
-                extra = {"step": self.finished, **msgspec.structs.asdict(self._progress)}
+                extra = {"step": self.finished, **msgspec.to_builtins(self._progress)}
                 self._session.begin_saving(self.finished, extra, background=background)
             if not background:
                 self._session.team.trainer.finish_saving()

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -13,18 +14,20 @@ from msgspec.structs import replace
 from shardwise.base import threads
 from shardwise.config.sections import Config
 from shardwise.errors import RunError
-from shardwise.rl.agents.pool import EpisodeFailedError, EpisodePool
+from shardwise.rl.agents.pool import EpisodeFailedError
 from shardwise.rl.agents.station import Ask
 from shardwise.rl.algorithms.weighting import overlong_shaping
 from shardwise.rl.data.examples import Example
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.requests import Request, Response, sample_seed
-from shardwise.rl.records.trajectory import Span, Trajectory, add_reply
+from shardwise.rl.records.trajectory import RoutedPrompt, Span, Trajectory, add_reply
 from shardwise.rl.rewards.messages import Moment, Score
-from shardwise.rl.rewards.scorer import RewardFailedError, Scorer
+from shardwise.rl.rewards.scorer import RewardFailedError
+from shardwise.rl.rewards.tray import Classify, Tray
 from shardwise.run.groups import Group
 from shardwise.run.inputs import Inputs, check_answers
 from shardwise.run.orders import Order
+from shardwise.run.user_code import UserCode
 
 _LEAST_GROUPS_FOR_A_RATE = 100
 
@@ -46,19 +49,24 @@ class _Begun(NamedTuple):
 class Sampler:
     """Each group is scored as soon as it has ended. One that fails is dropped, if `scoring.drop_rate` allows that."""
 
-    def __init__(self, config: Config, inputs: Inputs, scorer: Scorer, episodes: EpisodePool, ask: Ask) -> None:
+    def __init__(self, config: Config, inputs: Inputs, user_code: UserCode, ask: Ask, classify: Classify) -> None:
         self._config, self._inputs = config, inputs
-        self._scorer, self._episodes, self._ask = scorer, episodes, ask
+        self._user_code, self._ask, self._classify = user_code, ask, classify
+        self._classifying = threads.Pool("classify", 1, errors_to=threads.RESULT)
         self._loop = threads.Loop("sampler")
-        self._doubted_passing = False
+        self._doubted: set[str] = set()  # the keys `val.passing` that have had their warning
 
     def start(self, order: Order) -> list[Future[Group | None]]:
         """A future for each row, which gives None if its group is dropped."""
         begun = self._loop.submit(self._begin(order))
+        tray = Tray(len(order.examples), self._classify, self._classifying)
 
         async def finish(at: int) -> Group | None:
-            rows = await asyncio.shield(asyncio.wrap_future(begun))
-            return await self._finish(rows[at], order)
+            try:
+                rows = await asyncio.shield(asyncio.wrap_future(begun))
+                return await self._finish(rows[at], order, tray, at)
+            finally:
+                tray.done_with(at)
 
         return [self._loop.submit(finish(at)) for at in range(len(order.examples))]
 
@@ -66,7 +74,7 @@ class Sampler:
         """One future for all the rows, which gives what `then` makes of their groups."""
 
         async def finish_all() -> Result:
-            groups = await _all_of(self.start(order))
+            groups = await threads.all_of(self.start(order))
             self.check_drops(groups.count(None), len(groups))
             return then(groups)
 
@@ -85,43 +93,50 @@ class Sampler:
 
     def close(self) -> None:
         self._loop.close()
+        self._classifying.shutdown(wait=False, cancel_futures=True)
 
-    def _has_agent(self, order: Order) -> bool:
-        return bool(order.function or self._config.agent.named)
+    def _has_agent(self, example: Example, order: Order) -> bool:
+        return bool(order.function or self._inputs.config_of(example).agent.named)
 
     async def _begin(self, order: Order) -> list[_Begun]:
         slots = range(order.first_slot, order.first_slot + len(order.examples))
         run_seed = self._config.run.seed
         seeds = [[sample_seed(run_seed, order.step, slot, place) for place in range(order.n)] for slot in slots]
-        if not self._has_agent(order):
-            return self._begin_replies(order, seeds)
-        begun = []
-        for example, of_row in zip(order.examples, seeds, strict=True):
-            episodes = [
-                self._episodes.submit(example, seed, order.sampling, self._ask, order.function) for seed in of_row
-            ]
-            begun.append(_Begun(example, episodes=episodes))
-        return begun
+        begun, single = {}, {}
+        for at, (example, of_row) in enumerate(zip(order.examples, seeds, strict=True)):
+            if self._has_agent(example, order):
+                pool = self._user_code.pools[example.source_key]
+                episodes = [pool.submit(example, seed, order.sampling, self._ask, order.function) for seed in of_row]
+                begun[at] = _Begun(example, episodes=episodes)
+            else:
+                single[at] = of_row
+        if single:
+            begun |= self._begin_replies(order, single)
+        return [begun[at] for at in range(len(order.examples))]
 
-    def _begin_replies(self, order: Order, seeds: list[list[int]]) -> list[_Begun]:
-        """They are asked for together, so that the engine's batches, and their rounding, do not depend on the clock."""
-        rows, requests = [], []
-        prompts = self._inputs.prompts(order.examples, order.sampling)
-        for example, prompt, of_row in zip(order.examples, prompts, seeds, strict=True):
+    def _begin_replies(self, order: Order, seeds: dict[int, list[int]]) -> dict[int, _Begun]:
+        """For the rows at these places in the order.
+
+        They are asked for together, so that the engine's batches, and their rounding, do not depend on the clock.
+        """
+        rows, requests = {}, []
+        prompts = self._inputs.prompts([order.examples[at] for at in seeds], order.sampling)
+        for (at, of_row), prompt in zip(seeds.items(), prompts, strict=True):
             span = Span(None, 0, as_ids(prompt.tokens), images=prompt.images)
-            rows.append(_Begun(example, prompt.text, span))
+            rows[at] = _Begun(order.examples[at], prompt.text, span)
             requests += [Request(span.tokens, seed, order.sampling, span.images) for seed in of_row]
-        replies = self._ask(requests, None)
-        return [row._replace(replies=replies[at * order.n : (at + 1) * order.n]) for at, row in enumerate(rows)]
+        replies = iter(self._ask(requests, None))
+        return {at: row._replace(replies=[next(replies) for _ in range(order.n)]) for at, row in rows.items()}
 
-    async def _finish(self, row: _Begun, order: Order) -> Group | None:
+    async def _finish(self, row: _Begun, order: Order, tray: Tray, at: int) -> Group | None:
         try:
             if row.prompt:
-                trajectories = [self._single_turn(row, row.prompt, reply) for reply in await _all_of(row.replies)]
+                prompt, replies = RoutedPrompt(row.prompt), await threads.all_of(row.replies)
+                trajectories = [self._single_turn(row, prompt.before(reply), reply) for reply in replies]
             else:
-                trajectories = await _all_of(row.episodes)
+                trajectories = await threads.all_of(row.episodes)
             sampled_at = time.perf_counter()
-            scores = await self._score(row.example, trajectories, order)
+            scores = await self._score(row.example, trajectories, order, tray, at)
         except (RewardFailedError, EpisodeFailedError) as error:
             if not self._config.scoring.drop_rate:
                 raise
@@ -141,22 +156,20 @@ class Sampler:
         tokens = trajectory.spans[0].tokens.tolist() if trajectory.spans else []
         return str(self._inputs.facts.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    async def _score(self, example: Example, trajectories: list[Trajectory], order: Order) -> list[Score]:
-        """An episode's own reward, or else what the config's reward gives its last reply."""
+    async def _score(
+        self, example: Example, trajectories: list[Trajectory], order: Order, tray: Tray, at: int
+    ) -> list[Score]:
+        """An episode's own reward, or else what its source's reward gives it. `at` is the row's place in the order."""
         given: list[Score] = []
         if unscored := [each for each in trajectories if each.reward is None]:
-            check_answers(self._config, [example])
+            check_answers(self._inputs.config_of(example), [example])
             moment = Moment(order.finished, self._inputs.steps, self._inputs.epoch_length / self._inputs.rows_a_step)
-            calls = self._scorer.submit(
-                example,
-                [each.completion for each in unscored],
-                [each.last_reply for each in unscored],
-                moment,
-                [each.messages for each in unscored],
-                [each.state for each in unscored] if self._has_agent(order) else None,
+            panel = self._user_code.panels[example.source_key]
+            asked = panel.ask(
+                example, unscored, moment, partial(tray.put, at), of_agent=self._has_agent(example, order)
             )
-            for scores in await _all_of(calls):
-                given += scores
+            tray.done_with(at)
+            given = await panel.scores(asked)
         return [given.pop(0) if each.reward is None else Score(each.reward, each.parts) for each in trajectories]
 
     def _reward(self, trajectory: Trajectory, score: Score, order: Order) -> Score:
@@ -175,25 +188,17 @@ class Sampler:
         groups = [group for group in found if group]
         if not groups:
             raise RunError(f"all {len(found)} validation groups failed")
-        passing = self._config.val.passing
-        if not self._doubted_passing and (part := _held_back_part(groups, passing)):
-            self._doubted_passing = True
-            log.warning(
-                "no validation sample reaches val.passing=%g, so pass@k is 0, though the reward's part %r does. "
-                "If other parts hold right answers below it, lower val.passing",
-                passing,
-                part,
-            )
+        for name, source in self._inputs.sources.items():
+            key, passing = source.key("val.passing"), source.config.val.passing
+            own = [group for group in groups if group.example.source_key == name]
+            if key not in self._doubted and (part := _held_back_part(own, passing)):
+                self._doubted.add(key)
+                log.warning(
+                    "no validation sample reaches %s=%g, so pass@k is 0, though the reward's part %r does. "
+                    "If other parts hold right answers below it, lower %s",
+                    *(key, passing, part, key),
+                )
         return groups
-
-
-async def _all_of(futures: Sequence[Future[Result]]) -> list[Result]:
-    """Their results. After an error in one, or a cancellation, the others are cancelled."""
-    try:
-        return await asyncio.gather(*map(asyncio.wrap_future, futures))
-    finally:
-        for future in futures:
-            future.cancel()
 
 
 def _longest_reply(trajectory: Trajectory) -> int:

@@ -13,14 +13,14 @@ import msgspec
 from shardwise.config import checks
 from shardwise.errors import CheckpointError, DamagedCheckpointError, InputError, listed
 from shardwise.journal.checkpoints import PROVENANCE, critic_beside
-from shardwise.rl.data.examples import RowReader
 from shardwise.rl.records.arrays import Reals
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.records.trajectory import Trajectory
 from shardwise.rl.trainer.messages import PassResult, StepResult
 from shardwise.rl.trainer.roles import CRITIC, POLICY
 from shardwise.run import api
-from shardwise.run.inputs import check_answers, needs_prompts, read_inputs
+from shardwise.run.given_rows import GivenRows
+from shardwise.run.inputs import read_inputs
 from shardwise.run.orders import Order
 from shardwise.weights.checkpoint import manifest
 from shardwise.weights.checkpoint.places import place_of, store_failures
@@ -51,7 +51,7 @@ class BaseSession:
 
     def __init__(self, workplace: "Workplace", team: "Team") -> None:
         self._workplace, self._config, self._inputs = workplace, workplace.config, workplace.inputs
-        self._rows = RowReader(self._config.data)
+        self._rows = GivenRows(self._inputs)
         self._counts = _Counts()
         self._filled = False  # whether the trainer has weights
         self._unsynced = False  # whether they have changed since the last sync
@@ -96,10 +96,7 @@ class BaseSession:
             raise InputError(f"rollout: n must be a whole number from 1, not {n!r}")
         if function is not None and not callable(function):
             raise InputError(f"rollout: function must be an async function of a policy and a row, not {function!r}")
-        prompted = function is None and needs_prompts(self._config)
-        examples = self._rows.read(rows, prompt_needed=prompted)
-        if prompted:
-            check_answers(self._config, examples)
+        examples = self._rows.read(rows, for_own_function=function is not None)
         self._fill()
         counts = self._counts
         order = Order(
@@ -284,8 +281,8 @@ class Session(BaseSession):
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Those of `data.train`, in the form that `rollout` takes."""
-        return [example.as_row(self._config.data.image_column) for example in self._inputs.train]
+        """Those of `data.train` or of the sources, in the form that `rollout` takes."""
+        return self._rows.of_the_config()
 
     def close(self) -> None:
         """Wait for a save in the background, stop all workers, and free the run folder."""

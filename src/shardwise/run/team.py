@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 from shardwise.errors import InputError
 from shardwise.rl.generator.replicas import Generator
+from shardwise.rl.records.arrays import Ids
 from shardwise.rl.workers.workers import Workers
 from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
 from shardwise.run.footprint.memory import Arrangement
@@ -55,7 +57,7 @@ class Team:
                     self.workers, config, inputs.model_folder, site.placement, inputs.longest, arrangement=arrangement
                 )
                 refit = start_refit(config, self.trainer, generator, arrangement, hooks.timed)
-                sampler = Sampler(config, inputs, *workplace.user_code, generator.submit)
+                sampler = Sampler(config, inputs, workplace.user_code, generator.submit, self._classify)
                 self._sampling = SamplingSide(arrangement, generator, refit, sampler)
         except BaseException:
             self.close()
@@ -109,6 +111,10 @@ class Team:
             self.stop_sampling()
         finally:
             self.workers.close()
+
+    def _classify(self, sequences: dict[Path, list[Ids]]) -> dict[Path, list[float]]:
+        with self.training():
+            return {folder: self.trainer.classify(own, str(folder)) for folder, own in sequences.items()}
 
     def _arrange(self, workplace: Workplace, *, lockstep: bool) -> Arrangement:
         config, inputs = self._config, workplace.inputs

@@ -10,24 +10,15 @@ from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
 from shardwise.journal.checkpoints import Checkpoints, open_checkpoints
 from shardwise.journal.folder import KEPT_ORIGINAL, MODEL, RunFolder, naming_failures
-from shardwise.rl.agents.pool import EpisodePool
-from shardwise.rl.rewards.scorer import Scorer
 from shardwise.run import origin
-from shardwise.run.agent_setup import start_episodes
 from shardwise.run.inputs import Inputs
 from shardwise.run.launching import Site, open_site
 from shardwise.run.origin import Provenance
 from shardwise.run.preflight import examine_model
+from shardwise.run.user_code import UserCode, open_user_code
 from shardwise.weights.checkpoint import original
 from shardwise.weights.checkpoint.assets import copy_assets
 from shardwise.weights.checkpoint.original import Original
-
-
-class UserCode(NamedTuple):
-    """The workers that run rewards and agents."""
-
-    scorer: Scorer
-    episodes: EpisodePool
 
 
 class Workplace(NamedTuple):
@@ -54,15 +45,6 @@ def open_workplace(config: Config, inputs: Inputs) -> Iterator[Workplace]:
         provenance = _begin(folder, inputs, found)
         checkpoints = stack.enter_context(closing(open_checkpoints(folder, config.checkpoint)))
         yield Workplace(config, inputs, site, user_code, folder, checkpoints, provenance, found)
-
-
-@contextmanager
-def open_user_code(config: Config, inputs: Inputs) -> Iterator[UserCode]:
-    with (
-        closing(Scorer(config.reward, config.scoring, config.launch.timeout, inputs.columns)) as scorer,
-        closing(start_episodes(config, inputs)) as episodes,
-    ):
-        yield UserCode(scorer, episodes)
 
 
 def _begin(folder: RunFolder, inputs: Inputs, found: Original) -> Provenance:

@@ -44,6 +44,8 @@ class PackedExample(msgspec.Struct, frozen=True):
             "prompt": example.prompt,
             "in_parts": example.in_parts,
             "variables": dict(example.variables),
+            "source_key": example.source_key,
+            "system": example.system,
         }
         pictures = tuple(images.read(each, example.where) for each in example.images)
         return PackedExample(example.where, values.encode(fields), pictures)

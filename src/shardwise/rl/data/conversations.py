@@ -48,6 +48,10 @@ def parts_of(message: Message) -> list[dict[str, Any]] | None:
     return None
 
 
+def has_images(message: Message) -> bool:
+    return any(part["type"] in IMAGE_TYPES for part in parts_of(message) or ())
+
+
 def flattened(messages: Messages) -> Messages:
     """With each message's parts joined into one text, in which each image's place is marked."""
     result = []

@@ -5,11 +5,12 @@ import gc
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from shardwise.base.plugins import passed_from_python
 from shardwise.base.text import encodable
 from shardwise.errors import InputError
 from shardwise.rl.data import arrow_values, conversations, images, values
@@ -40,6 +41,14 @@ class Example(NamedTuple):
     in_parts: Messages | None = None  # the prompt, if it has parts or images
     variables: Mapping[str, Any] = _NO_VARIABLES  # for the template
     listed: tuple[Stored, ...] = ()  # those of the images that the row's own column had
+    number: int = 0  # among the rows that were read with it, from 0
+    source_key: str = ""  # its name under the config's `sources`, if it has one
+    system: str | None = None  # that source's `data.system`
+
+    @property
+    def label(self) -> str:
+        """The source that the metrics and the samples name."""
+        return self.source_key or self.source
 
     @property
     def messages(self) -> Messages:
@@ -64,30 +73,30 @@ class Example(NamedTuple):
 
 class Examples(NamedTuple):
     examples: list[Example]
-    files: list[Path]
+    files: list[Path | str]  # as `Rows` has them
     columns: set[str]  # that a reward finds in any row
 
 
 class RowReader:
     """Makes examples of rows that a program holds, by the rules for a JSON file's."""
 
-    def __init__(self, settings: DataSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: DataSettings, source_key: str = "") -> None:
+        self._settings, self._source_key = settings, source_key
         self._chosen: dict[tuple[frozenset[str], bool], Columns] = {}  # so that each notice of a choice comes once
 
-    def read(self, given: Iterable[Mapping[str, Any] | str], *, prompt_needed: bool) -> list[Example]:
-        if isinstance(given, str | Mapping):
-            raise InputError("rows must be a list of rows, not one row")
-        rows = [self._copied(row, f"rows[{at}]") for at, row in enumerate(given)]
+    def read(self, given: Mapping[int, object], *, prompt_needed: bool) -> list[Example]:
+        """`given` has each row by its place in the program's list."""
+        rows = [self._copied(row, f"rows[{at}]") for at, row in given.items()]
         if not rows:
             return []
         key = frozenset(name for row in rows for name in row), prompt_needed
         if key not in self._chosen:
             self._chosen[key] = choose("rows", rows, self._settings, prompt_needed=prompt_needed)
         columns, examples = self._chosen[key], []
-        for at, row in enumerate(rows):
+        for at, row in zip(given, rows, strict=True):
             variables = _variables(f"rows[{at}]", row, columns, in_table=False)
-            examples.append(_example(f"rows[{at}]", row, columns, variables, "rows", Path.cwd(), prompt_needed))
+            example = _example(f"rows[{at}]", row, columns, variables, "rows", Path.cwd(), prompt_needed)
+            examples.append(_placed(example, at, self._source_key, self._settings))
         return examples
 
     def _copied(self, row: object, where: str) -> dict[str, Any]:
@@ -98,14 +107,16 @@ class RowReader:
         return copy.deepcopy(dict(row))
 
 
-def read_examples(sources: Sequence[str], settings: DataSettings, *, prompt_needed: bool = True) -> Examples:
+def read_examples(
+    sources: Sequence[str], settings: DataSettings, *, prompt_needed: bool = True, source_key: str = ""
+) -> Examples:
     """Every row of these files. Unless `prompt_needed`, one with no prompt gets an empty one."""
     found = Examples([], [], set())
     collecting = gc.isenabled()
     gc.disable()  # it would walk all the rows again and again, and free none
     try:
         for source in sources:
-            _add_source(found, source, settings, prompt_needed)
+            _add_source(found, source, settings, prompt_needed, source_key)
     except MemoryError:
         found.examples.clear()
         raise InputError(f"{source} does not fit in the memory that this process may use") from None
@@ -115,18 +126,19 @@ def read_examples(sources: Sequence[str], settings: DataSettings, *, prompt_need
     return found
 
 
-def _add_source(found: Examples, source: str, settings: DataSettings, prompt_needed: bool) -> None:
+def _add_source(found: Examples, source: str, settings: DataSettings, prompt_needed: bool, source_key: str) -> None:
     rows = read_rows(source, Expected(names_for(settings.prompt_column), names_for(settings.answer_column)))
     columns = choose(source, [row for _, row in rows.rows], settings, prompt_needed=prompt_needed)
     if rows.format == "arrow":
         _restore_integers(source, rows, columns)
     columns = columns._replace(variables=_usable_variables(source, rows, columns))
     path = Path(source.removeprefix(DATASET_PREFIX))
-    name = encodable(path.name.partition(".")[0])
+    name = encodable(source.strip("<>") if source in passed_from_python else path.name.partition(".")[0])
     beside = path.parent
     for where, row in rows.rows:
         variables = _variables(where, row, columns, in_table=rows.format == "table") or _NO_VARIABLES
-        found.examples.append(_example(where, row, columns, variables, name, beside, prompt_needed))
+        example = _example(where, row, columns, variables, name, beside, prompt_needed)
+        found.examples.append(_placed(example, len(found.examples), source_key, settings))
     found.files.extend(rows.files)
     if columns.prompt:
         found.columns.add("prompt")
@@ -134,6 +146,10 @@ def _add_source(found: Examples, source: str, settings: DataSettings, prompt_nee
         found.columns.add("answer")
     for _, row in rows.rows:
         found.columns.update(row, getattr(row, "nulls", ()))
+
+
+def _placed(example: Example, number: int, source_key: str, settings: DataSettings) -> Example:
+    return example._replace(number=number, source_key=source_key, system=settings.system if source_key else None)
 
 
 def _restore_integers(source: str, rows: Rows, columns: Columns) -> None:

@@ -1,12 +1,14 @@
 """Rows from prompt files. The format is told from the contents, not from the name."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from shardwise.base.plugins import passed_from_python
 from shardwise.base.text import read_text, unfenced
 from shardwise.errors import InputError
-from shardwise.rl.data import arrow, json_rows, tables
+from shardwise.rl.data import arrow, json_rows, passed, tables
 from shardwise.rl.data.limits import MAX_FILE_BYTES
 from shardwise.rl.data.settings import DATASET_PREFIX
 
@@ -16,14 +18,17 @@ _JSON = re.compile(json_rows.SPACE + r"(\{|\[\s*([\[{\"\]\d#/]|$))")
 
 class Rows(NamedTuple):
     rows: list[tuple[str, Any]]  # each with its file and its line or row, for messages
-    files: list[Path]  # that they came from
+    files: Sequence[Path | str]  # that they came from; for rows passed from Python, their digest
     format: Literal["json", "table", "arrow"]
 
 
 def read_rows(source: str, expected: tables.Expected) -> Rows:
     """`expected` tells a table's header from the lines above it."""
     path = Path(source)
-    if source.startswith(DATASET_PREFIX) or path.is_dir():
+    if source in passed_from_python:
+        given = passed.read_passed(source)
+        found = Rows(given.rows, [given.digest], given.format)
+    elif source.startswith(DATASET_PREFIX) or path.is_dir():
         found = Rows(*arrow.read_dataset(source), format="arrow")
     else:
         found = _read_file(path, expected)

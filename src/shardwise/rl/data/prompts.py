@@ -66,8 +66,9 @@ class Renderer:
     def messages(self, example: Example) -> Messages:
         """Its conversation as the template gets it: with `data.system`, and with only the places of its images."""
         messages = example.messages
-        if self._settings.system is not None and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self._settings.system}, *messages]
+        system = example.system if example.source_key else self._settings.system
+        if system is not None and messages[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
         return messages
 
     def text(self, example: Example) -> str:

@@ -10,7 +10,8 @@ TEMPLATE_COLUMNS = ("tools", "documents", "chat_template_kwargs")
 
 class DataSettings(Section, frozen=True):
     train: Annotated[
-        list[Text], doc("prompt files or globs, or `hf:NAME:SPLIT` for a Hugging Face dataset; `train` requires it")
+        list[Text],
+        doc("prompt files or globs, or `hf:NAME:SPLIT` for a Hugging Face dataset; `train` needs it, or `sources`"),
     ] = []  # noqa: RUF012
     val: Annotated[list[Text], doc("held-out prompts, in the same forms")] = []  # noqa: RUF012
     prompt_column: Annotated[Text, doc("holds a string, or a list of chat messages")] = "prompt"
@@ -18,7 +19,7 @@ class DataSettings(Section, frozen=True):
         "answer"
     )
     image_column: Annotated[Text, doc("holds a row's images, if it has any")] = "images"
-    source_column: Annotated[Text, doc("names a row's source, for validation; without it, the file does")] = (
+    source_column: Annotated[Text, doc("names a row's source, for the metrics; without it, the file does")] = (
         "data_source"
     )
     system: Annotated[str | None, doc("system message for prompts that have none")] = None
@@ -36,6 +37,11 @@ class DataSettings(Section, frozen=True):
     ] = "refuse"
     shuffle: Annotated[bool, doc("take the prompts in a new order each epoch")] = True
     drop_last: Annotated[bool, doc("end an epoch with its last full step, and not fill that from the next")] = False
+    retire_after: Annotated[
+        Count | None,
+        doc("leave a prompt out once all samples have reached `val.passing` in this many of its groups in a row"),
+    ] = None
+    accept_changes: Annotated[bool, doc("let a resume go on with other data, and keep its optimizer")] = False
 
 
 class RolloutSettings(Section, frozen=True):
@@ -64,4 +70,4 @@ class ValidationSettings(Section, frozen=True):
     top_p: Annotated[Fraction, doc("sample among the likeliest tokens that make up this probability")] = 1.0
     top_k: Annotated[Count | None, doc("sample among this many likeliest tokens")] = None
     max_new_tokens: Annotated[Count | None, doc("longest response; by default as in training")] = None
-    passing: Annotated[Number, doc("the score from which a sample passes, for pass@k")] = 1.0
+    passing: Annotated[Number, doc("the score from which a sample passes, for pass@k and `data.retire_after`")] = 1.0

@@ -1,10 +1,12 @@
 """Read what a reward function or an episode returns."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shardwise.base.text import encodable
 
@@ -55,22 +57,33 @@ def score(result: Any) -> Score:
     return Score(finite(sum(parts.values()), result), parts, notes)
 
 
-def summed(results: Mapping[str, Any]) -> Score:
+def summed(
+    results: Mapping[str, Any], weights: Mapping[str, float] | None = None, *, needs_number: bool = True
+) -> Score:
     """The score from several functions' results, by name. As under TRL, None and NaN have no part in it."""
-    totals: list[float] = []
-    parts: dict[str, float] = {}
-    notes: dict[str, str | None] = {}
+    total = Score(0.0)
     for name, result in results.items():
         if result is None or math.isnan(number(result) or 0):
-            notes[name] = None
-            continue
-        own = score(result)
-        totals.append(own.total)
-        parts |= {name: own.total} | {f"{name}/{part}": value for part, value in own.parts.items()}
-        notes |= {f"{name}/{part}": text for part, text in own.notes.items()}
-    if not totals:
+            total = replace(total, notes={**total.notes, name: None})
+        else:
+            total = with_part(total, name, score(result), weights[name] if weights else 1.0)
+    if needs_number and not total.parts:
         raise BadResultError(f"none of its functions gave a number: {dict(results)!r:.200}")
-    return Score(finite(sum(totals), results), parts, notes)
+    finite(total.total, results)
+    return total
+
+
+def with_part(total: Score, name: str, own: Score, weight: float) -> Score:
+    """Add one reward's score to a sum. Its part shows it as it was given, without the weight."""
+    parts = {name: own.total} | {f"{name}/{part}": value for part, value in own.parts.items()}
+    notes = {f"{name}/{part}": text for part, text in own.notes.items()}
+    return Score(total.total + weight * own.total, total.parts | parts, total.notes | notes, total.logged)
+
+
+def free_name(name: str, taken: Collection[str]) -> str:
+    """The name for a part, with a number if another has it."""
+    names = itertools.chain([name], (f"{name}_{count}" for count in itertools.count(2)))
+    return next(each for each in names if each not in taken)
 
 
 def note(value: object) -> str:

@@ -20,7 +20,7 @@ def contains(completion: str, answer: str) -> float:
 
 
 def last_number(completion: str, answer: str) -> float:
-    return float(_last_number(completion) == _last_number(answer))
+    return float(find_last_number(completion) == find_last_number(answer))
 
 
 def math_verify(completion: str, answer: str) -> float:
@@ -52,6 +52,6 @@ def check_answer(reward: str, answer: object, where: str) -> None:
         raise InputError(f"{where}: the reward last_number needs a number in the answer, not {answer[:40]!r}")
 
 
-def _last_number(text: str) -> Decimal | None:
+def find_last_number(text: str) -> Decimal | None:
     numbers = _NUMBER.findall(text)
     return Decimal(numbers[-1].replace(",", "")) if numbers else None

@@ -24,10 +24,26 @@ class Samples(NamedTuple):
     source: str
     moment: Moment
     logs: Logs
+    answer: str = ""  # as it was typed
 
     @property
     def texts(self) -> list[str]:
         return [completion.text for completion in self.completions]
+
+
+class BuiltInCaller:
+    """Calls a reward that compares a completion with the answer."""
+
+    form = CallForm(batched=False, concurrent=False)
+
+    def __init__(self, compare: Callable[[str, str], float]) -> None:
+        self._compare = compare
+
+    def call(self, samples: Samples) -> float:
+        return self._compare(samples.completions[0].text, samples.answer)
+
+    def by_sample(self, result: float, count: int) -> list[float]:
+        return [result]
 
 
 class Caller:

@@ -36,19 +36,24 @@ _ROW_BYTES_AT_ONCE = 32 << 20  # a call takes no further row once it has this mu
 class RewardFailedError(RunError):
     """On one row, after all its tries."""
 
+    @staticmethod
+    def after(failures: int, reward: str, where: str, cause: str) -> "RewardFailedError":
+        tries = f" {failures} times" if failures > 1 else ""
+        return RewardFailedError(f"the reward {reward} failed{tries} on {where}: {cause}")
+
 
 @dataclass(eq=False)
 class _Group:
     example: Example
     needs_columns: bool
+    needs_answer: bool
 
     @cached_property
     def row(self) -> SharedRow:
         """Encoded when a worker is about to get it, so that those that wait take no memory."""
-        if self.needs_columns:
-            return SharedRow(values.encode(self.example.for_reward()), None, self.example.source)
-        answer = self.example.answer
-        return SharedRow("", answer if isinstance(answer, str) else None, self.example.source)
+        columns = values.encode(self.example.for_reward()) if self.needs_columns else ""
+        answer = self.example.answer if self.needs_answer else None
+        return SharedRow(columns, answer if isinstance(answer, str) else None, self.example.source)
 
 
 @dataclass(eq=False)
@@ -120,12 +125,20 @@ class Scorer:
     """The workers run beside the driver, where the function's files are. `columns` are those of any row."""
 
     def __init__(
-        self, name: str, settings: ScoringSettings, timeout: float, columns: Collection[str] | None = None
+        self,
+        rewards: list[str],
+        settings: ScoringSettings,
+        timeout: float,
+        columns: Collection[str] | None = None,
+        *,
+        has_company: bool = False,
     ) -> None:
-        """`timeout` is for a worker's start."""
-        self._name, self._settings = name, settings
+        """`timeout` is for a worker's start. With `has_company`, other rewards score the same samples."""
+        self._rewards, self._settings, self._has_company = rewards, settings, has_company
+        self._has_own = any(each not in BUILT_IN for each in rewards)
+        self._has_built_in = any(each in BUILT_IN for each in rewards)
         self._columns = None if columns is None else sorted(map(encodable, columns))
-        launcher = ForkedProcess if name in passed_from_python else LocalProcess
+        launcher = ForkedProcess if passed_from_python.keys() & rewards else LocalProcess
         self._workers = Workers(launcher, timeout, timeout)
         self._backlog, self._numbers = _Backlog(settings.workers), itertools.count()
         failures = threads.Failures(wake=self._backlog.end)
@@ -165,7 +178,7 @@ class Scorer:
             )
             for at, text in enumerate(completions)
         ]
-        group, row = _Group(example, self._name not in BUILT_IN), next(self._numbers)
+        group, row = _Group(example, self._has_own, self._has_built_in), next(self._numbers)
         size = len(completions) if self._form.batched else 1
         jobs = [
             _Job(RewardCall(next(self._numbers), row, samples[at : at + size], moment), group)
@@ -182,9 +195,9 @@ class Scorer:
         spec = Spec(
             f"reward worker {number}",
             sharing=self._settings.workers,
-            guarded=self._name not in BUILT_IN,
+            guarded=self._has_own,
         )
-        return self._workers.start(spec, RewardWorker, self._name, self._settings, self._columns)
+        return self._workers.start(spec, RewardWorker, self._rewards, self._settings, self._columns, self._has_company)
 
     def _feed(self, number: int, worker: Remote[RewardWorker]) -> None:
         """Keep one worker busy, until the backlog raises at its end."""
@@ -249,9 +262,8 @@ class Scorer:
     def _fail(self, job: _Job, cause: str) -> None:
         job.failures += 1
         if job.failures > self._settings.retries:
-            tries = f" {job.failures} times" if job.failures > 1 else ""
-            where = job.group.example.where
-            self._backlog.settle(job, RewardFailedError(f"the reward {self._name} failed{tries} on {where}: {cause}"))
+            name, where = ", ".join(self._rewards), job.group.example.where
+            self._backlog.settle(job, RewardFailedError.after(job.failures, name, where, cause))
             return
         job.not_before = time.monotonic() + retry_delay(job.failures)
         self._backlog.add([job])

@@ -35,15 +35,22 @@ class TrainerState:
 
 def replies_in(completion: Completion, prompt: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """What TRL calls a conversation's completion: its messages from the first reply on, with arguments as objects."""
-    messages = copy.deepcopy(completion.messages or []) if completion.of_agent else []
+    messages = with_arguments_as_objects(completion.messages or []) if completion.of_agent else []
     in_prompt = sum(message["role"] == "assistant" for message in prompt)
     replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"][in_prompt:]
     if not replies:
         return [{"role": "assistant", "content": completion.text}]
-    for at in replies:
-        for call in messages[at].get("tool_calls", ()):
-            call["function"]["arguments"] = structured(call["function"]["arguments"])
     return messages[replies[0] :]
+
+
+def with_arguments_as_objects(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A copy, in the form that TRL and chat templates take. In OpenAI's, a tool call's arguments are text."""
+    messages = copy.deepcopy(messages)
+    for message in messages:
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            function["arguments"] = structured(function.get("arguments", {}))
+    return messages
 
 
 class Logs:

@@ -5,12 +5,9 @@ from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from shardwise.base import plugins, threads
-from shardwise.base.plugins import passed_from_python
 from shardwise.base.text import encodable
 from shardwise.rl.records.results import BadResultError
-from shardwise.rl.rewards import verl
-from shardwise.rl.rewards.builtin import BUILT_IN
-from shardwise.rl.rewards.messages import CallForm, Outcome, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.messages import CallForm, Outcome, RewardCall, SharedRow
 from shardwise.rl.rewards.reward import Reward, Scoring
 from shardwise.rl.rewards.settings import ScoringSettings
 
@@ -18,19 +15,17 @@ _TURN_SECONDS = 0.02  # that async calls run before the driver can add more
 
 
 class RewardWorker:
-    def __init__(self, reward: str, settings: ScoringSettings, columns: list[str] | None) -> None:
-        self._name, self._settings = reward, settings
-        self._reward = None
-        if reward not in BUILT_IN:
-            known = {verl.NAME: verl.by_data_source, **passed_from_python}
-            functions = known[reward] if reward in known else plugins.load_several("reward", reward)
-            self._reward = Reward(reward, functions, settings.kwargs, columns)
+    def __init__(
+        self, rewards: list[str], settings: ScoringSettings, columns: list[str] | None, has_company: bool = False
+    ) -> None:
+        self._settings = settings
+        self._reward = Reward(rewards, settings, columns, has_company=has_company)
         self._loop = asyncio.new_event_loop()  # one for good, as a client may be bound to it
         self._under_way: set[asyncio.Task[Outcome]] = set()
         self._rows: dict[int, SharedRow] = {}
 
     def form(self) -> CallForm:
-        return self._reward.form if self._reward else CallForm(batched=False, concurrent=False)
+        return self._reward.form
 
     def score(self, tasks: list[RewardCall], rows: dict[int, SharedRow]) -> Iterator[Outcome]:
         """Each outcome as soon as it is known. `rows` has the tasks' rows, but for those that the tasks before had.
@@ -51,8 +46,6 @@ class RewardWorker:
 
     def _call(self, task: RewardCall, row: SharedRow) -> Outcome:
         try:
-            if self._reward is None:
-                return Outcome(task.number, [Score(BUILT_IN[self._name](task.completions[0].text, row.answer or ""))])
             scoring = Scoring(self._reward, task, row)
             resolved = self._loop.run_until_complete(_all_of(scoring.awaited)) if scoring.awaited else []
             return Outcome(task.number, scoring.scores(resolved))
@@ -60,7 +53,6 @@ class RewardWorker:
             return _failed(task, error)
 
     async def _await(self, task: RewardCall, row: SharedRow) -> Outcome:
-        assert self._reward
         limit = asyncio.timeout(self._settings.timeout)
         try:
             async with limit:
