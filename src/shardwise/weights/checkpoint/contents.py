@@ -90,20 +90,19 @@ def claim(piece: Piece) -> tuple[int, int]:
     return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(piece)), piece.nbytes
 
 
-def written_by(rank: int, claims_by_rank: Sequence[Sequence[tuple[int, int]]]) -> list[int]:
-    """The positions of the pieces that `rank` writes. Each replica is written once, by the least busy rank."""
+def writers(claims_by_rank: Sequence[Sequence[tuple[int, int]]]) -> list[list[int]]:
+    """For each rank, the positions of the pieces that it writes. Of replicas, the least busy holder does."""
     holders: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
     for holder, claims in enumerate(claims_by_rank):
         for position, each in enumerate(claims):
             holders[each][holder] = position
     load: Counter[int] = Counter()
-    ours = []
+    written: list[list[int]] = [[] for _ in claims_by_rank]
     for (_, nbytes), positions in sorted(holders.items(), key=lambda item: (len(item[1]), -item[0][1])):
         writer = min(positions, key=load.__getitem__) if nbytes >= _SPREAD_FROM_BYTES else min(positions)
         load[writer] += nbytes
-        if writer == rank:
-            ours.append(positions[rank])
-    return sorted(ours)
+        written[writer].append(positions[writer])
+    return list(map(sorted, written))
 
 
 def _digest(tensor: torch.Tensor) -> int:

@@ -5,10 +5,12 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import nn
 from torch.optim import Optimizer
 
@@ -50,7 +52,15 @@ class _Planned(NamedTuple):
 class _Proposal(NamedTuple):
     claims: list[tuple[int, int]]
     master_digests: dict[str, int]
-    aside: str  # from rank 0, like the token
+    value_keys: int  # a digest of them. Of ranks with the same keys, only the first has its values kept
+
+
+class _Task(NamedTuple):
+    """What rank 0 answers a rank."""
+
+    positions: list[int]  # of the pieces that it writes
+    sends_values: bool
+    aside: str
     token: str
 
 
@@ -130,16 +140,25 @@ def _plan(folder: Place, what: ToSave, budget: int, peers: Peers) -> _Planned:
         collected.append(ours := contents.collect(model, optimizer, scheduler, state, extra, peers.rank))
         committer = commit.begin(folder) if peers.rank == 0 else None
         claims = list(map(contents.claim, ours.tensors.pieces))
-        return _Proposal(claims, ours.master_digests, str(committer.aside) if committer else "", secrets.token_hex(4))
+        return _Proposal(claims, ours.master_digests, xxhash.xxh3_64_intdigest(repr(sorted(ours.values)).encode()))
 
-    proposals = peers.together(propose, _Proposal)
-    contents.check_masters([proposal.master_digests for proposal in proposals])
+    def assign(proposals: list[_Proposal]) -> list[_Task]:
+        assert committer
+        contents.check_masters([proposal.master_digests for proposal in proposals])
+        first_with = {proposal.value_keys: rank for rank, proposal in reversed(list(enumerate(proposals)))}
+        token, written = secrets.token_hex(4), contents.writers([proposal.claims for proposal in proposals])
+        return [
+            _Task(written[rank], first_with[proposal.value_keys] == rank, str(committer.aside), token)
+            for rank, proposal in enumerate(proposals)
+        ]
+
+    task = peers.consult(propose, _Proposal, assign, _Task)
     tensors, values, _ = collected[0]
-    ours = contents.written_by(peers.rank, [proposal.claims for proposal in proposals])
-    aside = folder if isinstance(folder, Url) else Path(proposals[0].aside)
-    file = aside / f"rank-{peers.rank:05}-{proposals[0].token}.safetensors"
-    write = partial(_write, peers, committer, file, values, budget, [tensors.pieces[position] for position in ours])
-    return _Planned(write, [tensors.views[position] for position in ours])
+    aside = folder if isinstance(folder, Url) else Path(task.aside)
+    file = aside / f"rank-{peers.rank:05}-{task.token}.safetensors"
+    pieces = [tensors.pieces[position] for position in task.positions]
+    write = partial(_write, peers, committer, file, values if task.sends_values else {}, budget, pieces)
+    return _Planned(write, [tensors.views[position] for position in task.positions])
 
 
 def _write(
@@ -160,14 +179,14 @@ def _write(
         except OSError as error:
             raise CheckpointError(f"rank {peers.rank} cannot write {file}: {error.strerror}") from None
 
-    def publish() -> None:
-        if committer:
-            merged = {key: value for each in reversed(written) for key, value in each.values.items()}
-            committer.finish(Manifest(peers.size, [each.file for each in written], merged))
+    def publish(written: list[_Written]) -> list[None]:
+        assert committer
+        merged = {key: value for each in reversed(written) for key, value in each.values.items()}
+        committer.finish(Manifest(peers.size, [each.file for each in written], merged))
+        return [None] * peers.size
 
     try:
-        written = peers.together(write_ours, _Written)
-        peers.agree(publish)
+        peers.consult(write_ours, _Written, publish, NoneType)
     finally:
         if committer:
             committer.close()
