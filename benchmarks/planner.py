@@ -9,9 +9,10 @@ import msgspec
 import torch
 from base import judged, print_machine, print_verdicts
 
-from shardwise.cli.forecast.traffic import forecast_traffic
+from shardwise.cli.forecast.summary import forecast
+from shardwise.cli.forecast.traffic import directory_of, forecast_traffic
 from shardwise.config.parsing import build
-from shardwise.run.footprint.layouts import Layouts
+from shardwise.run.footprint.layouts import Layouts, Outlines
 from shardwise.weights.layout import Directory, Piece, plan
 from tests.support import memory
 from tests.support.processes import Process
@@ -40,18 +41,24 @@ def plan_of_a_rank(directory: bytes, pieces: bytes) -> tuple[float, int]:
 
 
 def measure(name: str, folder: Path) -> list[list[str]]:
-    config = build({"model.path": str(folder), "data.train": ["-"], **GENERATOR, **LAYOUTS[name]})
-    layouts = Layouts(folder, config, torch.bfloat16)
-    directory = msgspec.msgpack.encode(Directory.of(layouts.trainer()))
+    config = build(
+        {"model.path": str(folder), "model.dtype": "bfloat16", "data.train": ["-"], **GENERATOR, **LAYOUTS[name]}
+    )
+    layouts = Layouts(Outlines.of(folder, config, torch.bfloat16), config)
+    directory = msgspec.msgpack.encode(directory_of(layouts, layouts.policy.entries))
     with Process() as rank:
-        pieces = msgspec.msgpack.encode(layouts.generator(37 % 16, layouts.whole()))
+        pieces = msgspec.msgpack.encode(layouts.generator.pulled(37 % 16, layouts.policy.entries))
         seconds, rise = rank.call(plan_of_a_rank, directory, pieces)
-    traffic = forecast_traffic(layouts, 1024, 16)
-    sent, parameters = traffic.sent, sum(each.numel() for each in layouts.model.parameters())
+    started = time.perf_counter()
+    forecast(config, has_data=False, bandwidth=25 * 10**9, device_memory=80 * 10**9)
+    answered = time.perf_counter() - started
+    traffic = forecast_traffic(layouts)
+    sent, parameters = traffic.sent, sum(each.numel() for each in layouts.policy.model.parameters())
     print(f"{name}: {parameters / 1e12:.2f}T parameters, and a directory of {len(directory) / 2**20:.1f} MiB")
     return [
         judged(f"{name}: a rank's plan", seconds, " s", at_most=2),
-        judged(f"{name}: its memory", rise / 2**20, " MiB", at_most=1024),
+        judged(f"{name}: `shardwise plan`, after its imports", answered, " s", at_most=10),
+        judged(f"{name}: a rank's memory", rise / 2**20, " MiB", at_most=1024),
         judged(f"{name}: bytes received, of those needed", sum(sent) / (16 * sum(traffic.held)), "", at_most=1),
         judged(f"{name}: busiest sender, of the mean", max(sent) * len(sent) / sum(sent), "", at_most=1.1),
     ]

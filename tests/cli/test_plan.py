@@ -42,6 +42,13 @@ def record_links():
         ("qwen3_moe", {**EVEN, "num_experts": 4}, "trainer.ranks=4 trainer.tp=2"),
         ("deepseek_v3", {}, "trainer.ranks=4 trainer.replicas=2 model.dtype=bfloat16"),
         ("qwen2", {}, "trainer.ranks=2 lora.rank=3"),
+        *(
+            pytest.param("qwen3_moe", {**EVEN, "num_experts": 4}, settings, marks=pytest.mark.all_pairs)
+            for settings in (
+                "trainer.ranks=4 trainer.ep=2 trainer.cp=2",
+                "trainer.ranks=4 trainer.ep=2 trainer.tp=2 lora.rank=3 lora.targets=all-linear",
+            )
+        ),
     ],
 )
 def test_the_bytes_are_those_of_a_real_run(tmp_path, tiny, architecture, changes, settings):

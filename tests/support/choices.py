@@ -96,7 +96,7 @@ def assert_chosen_by(model, request, begun, output, tolerance):
 def check_choices(engine, model, prompt_length=20, tolerance=1e-4):
     """Replies of many kinds together, some taken out and put back, and then later turns that follow them."""
     prompt = as_ids([4 + at * 7 % 41 for at in range(prompt_length)])
-    requests = [Request(prompt if id % 2 else prompt[:-id or None], id, each) for id, each in enumerate(SAMPLINGS * 2)]
+    requests = [Request(prompt if id % 2 else prompt[: -id or None], id, each) for id, each in enumerate(SAMPLINGS * 2)]
     for id, request in enumerate(requests):
         engine.add(id, request, turn=0)
     outputs = {each.id: each for _ in range(3) for each in engine.step()}

@@ -12,7 +12,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("settings", nargs="*", help="as for `shardwise train`; data.train may be left out")
     parser.add_argument("--json", action="store_true", help="print an object, with every link")
     parser.add_argument("--bandwidth", default="25GB", help="bytes a second to and from each rank; default: 25GB")
-    parser.add_argument("--device-memory", help="such as 80GB, for a verdict")
+    parser.add_argument("--device-memory", help="such as 80GB, for a verdict, and else a layout that fits")
     parser.set_defaults(run=run)
 
 

@@ -10,7 +10,7 @@ from shardwise.errors import InputError
 from shardwise.rl.generator.settings import BUILTIN_BATCH_ON_AN_ACCELERATOR
 from shardwise.rl.trainer.messages import DeviceFacts
 from shardwise.rl.workers.placement import Placement, Seat
-from shardwise.run.footprint.layouts import Layouts
+from shardwise.run.footprint.layouts import Layouts, Outlines
 from shardwise.run.footprint.memory import Arrangement, forecast_memory, peak_bytes, samples_a_replica, staged_bytes
 from shardwise.weights import device, disk
 
@@ -125,12 +125,11 @@ def _can_move_storages() -> bool:
 
 
 def _needs(config: Config, model_folder: Path, longest: int, dtype: str) -> _Needs:
-    layouts = Layouts(model_folder, config, device.dtype_named(dtype))
-    synced = sum(piece.nbytes for piece in layouts.generator(0, layouts.whole()))
+    layouts = Layouts(Outlines.of(model_folder, config, device.dtype_named(dtype)), config)
     rows = min(samples_a_replica(config), config.generator.batch or BUILTIN_BATCH_ON_AN_ACCELERATOR)
-    items = forecast_memory(layouts, config, Arrangement(parks=False), synced, rows, longest)
+    items = forecast_memory(layouts, Arrangement(parks=False), rows, longest)
     trainer, generator = (int(peak_bytes(items, side) * _SLACK) + _RUNTIME_BYTES for side in ("trainer", "generator"))
-    return _Needs(trainer, staged_bytes(layouts, config), generator)
+    return _Needs(trainer, staged_bytes(layouts), generator)
 
 
 def _can_share_slots(config: Config, placement: Placement, facts: Sequence[DeviceFacts]) -> bool:

@@ -38,16 +38,28 @@ def reward_model(config: Config) -> str | None:
     return str(files.locate(config.reward.removeprefix("model:")))
 
 
+def reward_folders(config: Config, *, weights: bool) -> list[Path]:
+    """The folder of each classifier that a reward names."""
+    names = [config.reward] if isinstance(config.reward, str) else config.reward
+    return [files.locate(name.removeprefix("model:"), weights=weights) for name in names if name.startswith("model:")]
+
+
 def laid_out(folder: Path, trainer: TrainerSettings) -> Companion:
-    """The model on FSDP2, split in those of the policy's ways that its own shape allows."""
+    """The model with its layout. It is built only if the policy is split in a way that it might not allow."""
+    if max(trainer.tp, trainer.cp, trainer.ep) == 1:
+        return Companion(str(folder), plain_layout(trainer))
+    return Companion(str(folder), widest_layout(on_meta(folder, torch.bfloat16), trainer))
+
+
+def widest_layout(model: Any, trainer: TrainerSettings) -> TrainerSettings:
+    """FSDP2, and those of the policy's ways of splitting that the model's own shape allows."""
     layout = plain_layout(trainer)
-    ways = {name: count for name in ("tp", "cp", "ep") if (count := getattr(trainer, name)) > 1}
-    model = on_meta(folder, torch.bfloat16) if ways else None
-    for name, count in ways.items():
-        with suppress(InputError):
-            Division(model, wider := replace(layout, **{name: count}))
-            layout = wider
-    return Companion(str(folder), layout)
+    for name in ("tp", "cp", "ep"):
+        if (count := getattr(trainer, name)) > 1:
+            with suppress(InputError):
+                Division(model, wider := replace(layout, **{name: count}))
+                layout = wider
+    return layout
 
 
 def check_companions(inputs: "Inputs") -> None:

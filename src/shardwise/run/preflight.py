@@ -4,14 +4,13 @@ from pathlib import Path
 
 import torch
 
-from shardwise.errors import InputError
 from shardwise.rl.generator import vllm_loading
 from shardwise.rl.model import audit, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
-from shardwise.rl.trainer.fsdp.division import Division
-from shardwise.rl.trainer.megatron.architecture import read_architecture
 from shardwise.run.companions import check_companions
+from shardwise.run.footprint.layouts import lay_out_policy
+from shardwise.run.footprint.outline import Outline
 from shardwise.run.inputs import Inputs
 from shardwise.run.origin import is_resuming
 from shardwise.weights import device
@@ -32,15 +31,11 @@ def examine_model(inputs: Inputs) -> Original | None:
         audit.report_unread_weights(folder, original, model)
     if config.trainer.replay_routing:
         routing.examine(model)
-    if config.lora.rank:
-        facts = Adapters(model, config.lora, torch.float32).facts
-        if config.generator.engine == "vllm":  # elsewhere than here, the engine finds out which device it has
-            is_here = config.launch.backend == "local" and not config.generator.python
-            vllm_loading.check_adapters(model, facts, on_a_cpu=is_here and not device.count())
-    if config.trainer.backend == "megatron":
-        read_architecture(model, config.model.context).check_divides(config.trainer)
-    elif not Division(model, config.trainer).experts and config.trainer.ep > 1:
-        raise InputError(f"trainer.ep: this {model.config.model_type} model has no stacked experts to split")
+    adapters = Adapters(model, config.lora, torch.float32) if config.lora.rank else None
+    if adapters and config.generator.engine == "vllm":  # elsewhere than here, the engine finds out which device it has
+        is_here = config.launch.backend == "local" and not config.generator.python
+        vllm_loading.check_adapters(model, adapters.facts, on_a_cpu=is_here and not device.count())
+    lay_out_policy(Outline(model, adapters), config)
     if inputs.purpose != "eval":
         check_companions(inputs)
     return original

@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.base.sizes import format_bytes
+from shardwise.cli.forecast.devices import SIDES, device_count, occupancy_of
+from shardwise.cli.forecast.search import find_remedy
 from shardwise.cli.forecast.traffic import forecast_traffic
 from shardwise.config.sections import Config
-from shardwise.rl.generator.settings import BUILTIN_BATCH
 from shardwise.run import origin
-from shardwise.run.footprint.layouts import Layouts
-from shardwise.run.footprint.memory import PHASES, Arrangement, Need, forecast_memory, samples_a_replica, total_bytes
+from shardwise.run.footprint.layouts import Layouts, Outlines
+from shardwise.run.footprint.memory import PHASES, Need, total_bytes
 from shardwise.run.inputs import read_inputs
 from shardwise.weights import device
 
 _ASSUMED_PROMPT_TOKENS = 1024
+_USUAL_DEVICES_A_HOST = 8
 
 log = logging.getLogger(__name__)
 
@@ -24,32 +26,27 @@ def forecast(config: Config, *, has_data: bool, bandwidth: int, device_memory: i
     dtype = device.compute_dtype(config.model.dtype, device.current())
     if config.model.dtype == "auto" and device.current() == device.HOST:
         log.info("model.dtype=auto is float32 on this machine; to plan for accelerators, set model.dtype=bfloat16")
-    layouts, longest = Layouts(folder, config, dtype), _longest(config, folder, has_data)
-    traffic = forecast_traffic(layouts, config.trainer.ranks, config.generator.replicas)
-    # The least that the run needs: where a key leaves the choice to it, it takes more only if there is room.
-    parks = bool(config.launch.colocate) and config.launch.park is not False
-    arrangement = Arrangement(parks, "device" if config.sync.slots == "device" else "host")
-    rows = min(config.generator.batch or BUILTIN_BATCH, samples_a_replica(config))
-    items = forecast_memory(layouts, config, arrangement, max(traffic.held), rows, longest)
+    outlines, longest = Outlines.of(folder, config, dtype), _longest(config, folder, has_data)
+    layouts = Layouts(outlines, config)
+    traffic, occupancy = forecast_traffic(layouts), occupancy_of(layouts, longest)
+    items, peak = occupancy.items, max(occupancy.totals("device"))
+    remedy = find_remedy(outlines, config, longest, device_memory) if device_memory and peak > device_memory else None
     sent, received = traffic.sent, traffic.received
     links = [
         [rank, reader, nbytes] for reader, each in enumerate(traffic.links) for rank, nbytes in sorted(each.items())
     ]
-    peaks = {
-        side: {phase: total_bytes(items, side, phase, "device") for phase in PHASES}
-        for side in ("trainer", "generator")
-    }
-    together = sum if config.launch.colocate else max
-    peak = max(together([each[phase] for each in peaks.values()]) for phase in PHASES)
+    peaks = {side: {phase: total_bytes(items, side, phase, "device") for phase in PHASES} for side in SIDES}
     gathered = traffic.model_bytes * (config.trainer.ranks - 1) // config.trainer.ranks
     return {
-        "parameters": sum(each.numel() for each in layouts.model.parameters()),
+        "parameters": sum(each.numel() for each in outlines.policy.model.parameters()),
         "dtype": device.dtype_name(dtype),
         "longest_sample": longest,
         "memory": [item._asdict() for item in items],
         "device_bytes": peaks,
         "peak_device_bytes": peak,
         "fits": peak <= device_memory if device_memory else None,
+        "devices": device_count(config),
+        "remedy": remedy._asdict() if remedy else None,
         "sync_bytes": sum(received),
         "sent": sent,
         "received": received,
@@ -67,7 +64,7 @@ def forecast(config: Config, *, has_data: bool, bandwidth: int, device_memory: i
 def as_text(found: dict[str, Any]) -> str:
     items, sent, received = [Need(**each) for each in found["memory"]], found["sent"], found["received"]
     lines = [f"{found['parameters']:,} parameters, computing in {found['dtype']}"]
-    for side in ("trainer", "generator"):
+    for side in SIDES:
         lines += ["", f"{'Memory of the fullest ' + side + ' rank':<50}" + "".join(f"{phase:>12}" for phase in PHASES)]
         rows = [
             (f"{each.what}, on the {each.place}", [each.nbytes * (phase in each.phases) for phase in PHASES])
@@ -87,6 +84,7 @@ def as_text(found: dict[str, Any]) -> str:
     lines += [
         "",
         f"The fullest device holds {format_bytes(found['peak_device_bytes'])}{verdict}. Activations are an estimate.",
+        *_advice(found),
         "",
         f"One sync moves {format_bytes(found['sync_bytes'])}, over {len(found['links']):,} links between ranks",
         f"  a link:           {format_bytes(found['sync_bytes'] / len(found['links']))} on average",
@@ -97,6 +95,22 @@ def as_text(found: dict[str, Any]) -> str:
         f"Gather-and-broadcast moves {format_bytes(theirs['bytes'])}, and takes at least {theirs['seconds']:.3g} s.",
     ]
     return "\n".join(lines)
+
+
+def _advice(found: dict[str, Any]) -> list[str]:
+    if found["fits"] is not False:
+        return []
+    if not (remedy := found["remedy"]):
+        return ["No layout was found that fits. Shorter samples, LoRA or a quantised generator would take less."]
+    settings = [f"{key}={str(value).lower()}" for key, value in remedy["settings"].items()]
+    lines = [
+        f"With these settings it fits on {remedy['devices']:,} devices, "
+        f"and the fullest holds {format_bytes(remedy['peak_device_bytes'])}:",
+        f"  {' '.join(settings)}",
+    ]
+    if (tp := remedy["settings"].get("generator.tp", 1)) > _USUAL_DEVICES_A_HOST:
+        lines.append(f"A generator replica must be on one host, so that takes hosts with {tp} devices.")
+    return lines
 
 
 def _longest(config: Config, folder: Path, has_data: bool) -> int:

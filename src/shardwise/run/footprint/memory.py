@@ -1,18 +1,20 @@
 """What the fullest rank would hold in each phase. State is counted exactly; activations are an estimate."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardwise.base.sizes import parse_budget
 from shardwise.config.sections import Config
-from shardwise.rl.model.build import blocks, cache_bytes_a_token
 from shardwise.rl.trainer.activations import LOGITS_AT_ONCE
-from shardwise.rl.trainer.settings import DEFAULT_MICRO_BATCH_TOKENS
+from shardwise.rl.trainer.roles import CRITIC, POLICY, REWARD, TEACHER
+from shardwise.rl.trainer.settings import TrainerSettings
 from shardwise.run.footprint.layouts import Layouts
+from shardwise.run.footprint.outline import Outline
+from shardwise.run.footprint.trainer_layouts import FP32, RankLoad
 from shardwise.weights.sync.messages import SLOTS
 from shardwise.weights.sync.staging import Slots
 
 PHASES = ("generate", "train", "sync")
-_FP32 = 4
+_TRAINING, _UNTIL_SYNCED = ("train",), ("train", "sync")
 
 
 class Need(NamedTuple):
@@ -32,15 +34,12 @@ class Arrangement(NamedTuple):
     shares: bool = False  # the engine reads the trainer's own weights; a forecast still counts a copy
 
 
-def forecast_memory(
-    layouts: Layouts, config: Config, arrangement: Arrangement, synced_bytes: int, rows: int, longest: int
-) -> list[Need]:
-    """`synced_bytes` is what a generator rank holds of the weights that are trained. It decodes `rows` at once."""
-    items = [
-        *_of_trainer(layouts, config, arrangement, longest),
-        *_of_generator(layouts, config, arrangement, synced_bytes, rows, longest),
-    ]
-    return [item for item in items if item.nbytes]
+def forecast_memory(layouts: Layouts, arrangement: Arrangement, rows: int, longest: int) -> list[Need]:
+    """A generator replica decodes `rows` samples at once, and none has more tokens than `longest`."""
+    trainer = _TrainerNeeds(layouts, arrangement, longest)
+    by_rank = [trainer.of_rank(load) for load in layouts.trainer.loads(layouts.dtype.itemsize)]
+    fullest = max(by_rank, key=lambda items: peak_bytes(items, "trainer"))
+    return [item for item in (*fullest, *_of_generator(layouts, arrangement, rows, longest)) if item.nbytes]
 
 
 def total_bytes(items: list[Need], side: str, phase: str, place: str) -> int:
@@ -57,91 +56,103 @@ def samples_a_replica(config: Config) -> int:
     return -(-config.rollout.prompts // config.generator.replicas) * config.rollout.n
 
 
-def staged_bytes(layouts: Layouts, config: Config) -> int:
+def staged_bytes(layouts: Layouts) -> int:
     """Both slots of the fullest trainer rank."""
-    if config.sync.mode != "staged":
+    if layouts.config.sync.mode != "staged":
         return 0
-    trained = [(name, each) for name, each in layouts.model.named_parameters() if each.requires_grad]
-    elements = sum(layouts.trainer_box(name, tuple(each.shape), 0, 0).numel for name, each in trained)
-    return SLOTS["staged"] * elements * layouts.dtype.itemsize
+    itemsize = layouts.dtype.itemsize
+    return SLOTS["staged"] * max(load.updated for load in layouts.trainer.loads(itemsize)) * itemsize
 
 
-def _of_trainer(layouts: Layouts, config: Config, arrangement: Arrangement, longest: int) -> list[Need]:
-    model, offload, itemsize, tp = layouts.model, config.trainer.offload, layouts.dtype.itemsize, config.trainer.tp
-    named = dict(model.named_parameters())
-    own = {name: layouts.trainer_box(name, tuple(each.shape), 0, 0).numel for name, each in named.items()}
-    trained = sum(count for name, count in own.items() if named[name].requires_grad)
-    reference = sum(own.values()) * itemsize if config.algorithm.kl_coef and not layouts.adapters else 0
-    away = int(2 * _FP32 * trained * offload.optimizer_fraction) * (offload.optimizer != "none")
+class _TrainerNeeds:
+    def __init__(self, layouts: Layouts, arrangement: Arrangement, longest: int) -> None:
+        self._layouts, self._arrangement, self._longest = layouts, arrangement, longest
+        self._config, self._offload = layouts.config, layouts.config.trainer.offload
+        self._itemsize = layouts.dtype.itemsize
 
-    def gathered(module: Any) -> int:
-        ours = set(map(id, module.parameters()))
-        return sum(p.numel() // (tp if name in layouts.split_dims else 1) for name, p in named.items() if id(p) in ours)
+    def of_rank(self, policy: RankLoad) -> list[Need]:
+        """Every model's state, and the pass of the one that takes most, as they run one after another."""
+        layouts, offload = self._layouts, self._offload
+        items = self._trained_state("", policy, layouts.trainer.settings)
+        passes = [self._of_a_pass(POLICY, layouts.policy, policy, layouts.trainer.settings)]
+        if self._config.algorithm.needs_reference and not layouts.policy.adapters:
+            items += self._resting("reference", policy.gradients * self._itemsize, offload.reference, _UNTIL_SYNCED)
+        for role, outline, layout in layouts.others:
+            (load,) = layout.loads(self._itemsize)
+            passes.append(self._of_a_pass(role, outline, load, layout.settings))
+            if role == CRITIC:
+                items += self._trained_state("critic's ", load, layout.settings)
+            else:
+                what, tier = (TEACHER, offload.teacher) if role == TEACHER else ("reward model", offload.reward_model)
+                items += self._resting(what, load.rounded * self._itemsize, tier, _UNTIL_SYNCED)
+        items += max(passes, key=lambda needs: peak_bytes(needs, "trainer"))
+        return [*items, Need("trainer", "staged weights", staged_bytes(layouts), self._arrangement.slots, PHASES)]
 
-    layers = [gathered(block) for block in blocks(model)]
-    root = gathered(model) - sum(layers)
-    text, samples = model.config.get_text_config(), config.rollout.prompts * config.rollout.n
-    tokens = max(longest, min(samples * longest, config.trainer.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS))
-    inner = (
-        getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-    )
-    a_layer = (
-        6 * text.hidden_size
-        + (4 * text.hidden_size + 4 * inner * (getattr(text, "num_experts_per_tok", None) or 1)) // tp
-    )
-    a_token = (
-        len(layers) * text.hidden_size + a_layer if config.trainer.gradient_checkpointing else len(layers) * a_layer
-    )
+    def _trained_state(self, whose: str, load: RankLoad, settings: TrainerSettings) -> list[Need]:
+        offload, moments = self._offload, 2 * FP32 * load.updated
+        weights = FP32 * load.masters + self._itemsize * load.rounded
+        away = int(moments * offload.optimizer_fraction) if offload.optimizer != "none" else 0
+        items = [
+            *self._resting(f"{whose}weights", weights, offload.params, _UNTIL_SYNCED),
+            *self._resting(f"{whose}moments", moments - away, "none", _TRAINING),
+            *self._resting(f"{whose}offloaded moments", away, offload.optimizer, _TRAINING),
+        ]
+        if settings.backend == "megatron":  # which updates those weights on the host
+            items.append(Need("trainer", "copies of masters and gradients", away, "host", PHASES))
+        return items
 
-    def resting(what: str, nbytes: int, tier: str, awake: tuple[str, ...]) -> list[Need]:
-        if tier != "none" or not arrangement.parks:
+    def _of_a_pass(self, role: str, outline: Outline, load: RankLoad, settings: TrainerSettings) -> list[Need]:
+        config, offload = self._config, self._offload
+        samples = config.rollout.prompts * config.rollout.n
+        row = max(self._longest, min(samples * self._longest, settings.most_tokens))
+        tokens = -(-row // settings.cp)
+        kept, working = (tokens * each * self._itemsize for each in _activations_a_token(outline, load, settings))
+        activations = {"device": working, "host": 0}
+        activations["host" if offload.activations == "host" else "device"] += kept if load.gradients else 0
+        has_logits = load.has_head and role not in (CRITIC, REWARD)
+        logits = min(tokens, LOGITS_AT_ONCE) * outline.text.vocab_size * 3 * FP32 if has_logits else 0
+        needs = [
+            ("gradients", FP32 * load.gradients, "device" if offload.params == "none" else "host"),
+            ("gathered layers", load.gathered_bytes, "device"),
+            *((f"activations of {tokens} tokens", nbytes, place) for place, nbytes in activations.items()),
+            ("logits", logits, "device"),
+        ]
+        whose = "" if role == POLICY else f"{role}'s "
+        return [Need("trainer", whose + what, nbytes, place, _TRAINING) for what, nbytes, place in needs]
+
+    def _resting(self, what: str, nbytes: int, tier: str, awake: tuple[str, ...]) -> list[Need]:
+        if tier != "none" or not self._arrangement.parks:
             return [Need("trainer", what, nbytes, "device" if tier == "none" else tier, PHASES)]
         asleep = tuple(phase for phase in PHASES if phase not in awake)
         return [
             Need("trainer", what, nbytes, "device", awake),
-            Need("trainer", what, nbytes, offload.parked or "host", asleep),
+            Need("trainer", what, nbytes, self._offload.parked or "host", asleep),
         ]
 
-    def training(what: str, nbytes: int, place: str = "device") -> Need:
-        return Need("trainer", what, nbytes, place, ("train",))
 
+def _activations_a_token(outline: Outline, load: RankLoad, settings: TrainerSettings) -> tuple[int, int]:
+    """In elements: those that wait for the backward pass, and those of the layer that is being computed."""
+    text, tp = outline.text, settings.tp
+    width, choices = text.hidden_size, getattr(text, "num_experts_per_tok", None) or 0
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
+    # A token is copied for each expert that it chooses, before and after it; and again where it travels.
+    routed = choices * width * (6 if settings.ep > 1 else 3)
+    between = width // tp if settings.backend == "megatron" else width  # which splits the tokens there
+    a_layer = 6 * between + (4 * width + 4 * inner * max(choices, 1) + routed) // tp
+    waiting = load.layers * load.passes
+    return (waiting * between if settings.gradient_checkpointing else (waiting - 1) * a_layer), a_layer
+
+
+def _of_generator(layouts: Layouts, arrangement: Arrangement, rows: int, longest: int) -> list[Need]:
+    config, sleeps = layouts.config, arrangement.parks
+    cache = rows * layouts.generator.cache_bytes(longest, layouts.dtype.itemsize)
+    kept = config.generator.engine == "vllm" and not sleeps
+    arriving, quantised = (0, 0) if layouts.policy.adapters else layouts.generator.quantising_bytes()
+    awake = ("generate", "sync") if sleeps else PHASES
     return [
-        *resting(
-            "weights", _FP32 * trained + itemsize * (sum(own.values()) - trained), offload.params, ("train", "sync")
-        ),
-        *resting("reference", reference, offload.reference, ("train", "sync")),
-        *resting("moments", 2 * _FP32 * trained - away, "none", ("train",)),
-        *resting("offloaded moments", away, offload.optimizer, ("train",)),
-        training("gradients", _FP32 * trained, "device" if offload.params == "none" else "host"),
-        # The root and two layers, and one's gradient before and after it is cast for the reduction.
-        training(
-            "gathered layers",
-            (root + 2 * max(layers)) * itemsize + max(root, *layers) * (itemsize + _FP32) * (not layouts.adapters),
-        ),
-        training(
-            f"activations of {tokens} tokens",
-            tokens * a_token * itemsize,
-            "host" if offload.activations == "host" else "device",
-        ),
-        training("logits", min(tokens, LOGITS_AT_ONCE) * text.vocab_size * 3 * _FP32),
-        Need("trainer", "staged weights", staged_bytes(layouts, config), arrangement.slots, PHASES),
-    ]
-
-
-def _of_generator(
-    layouts: Layouts, config: Config, arrangement: Arrangement, synced_bytes: int, rows: int, longest: int
-) -> list[Need]:
-    settings, text, sleeps = config.generator, layouts.model.config.get_text_config(), arrangement.parks
-    base = sum(each.nbytes for each in layouts.model.parameters() if not each.requires_grad) // settings.tp
-    ways = (
-        1
-        if getattr(text, "kv_lora_rank", None)
-        else min(settings.tp, getattr(text, "num_key_value_heads", None) or settings.tp)
-    )
-    cache = rows * longest * cache_bytes_a_token(layouts.model.config, layouts.dtype.itemsize) // ways
-    kept = settings.engine == "vllm" and not sleeps
-    return [
-        Need("generator", "weights", synced_bytes + base, "device", ("generate", "sync") if sleeps else PHASES),
+        Need("generator", "weights", layouts.generator.weight_bytes(), "device", awake),
         Need("generator", f"KV cache of {rows} x {longest} tokens", cache, "device", PHASES if kept else ("generate",)),
+        Need("generator", "a layer to be quantised", arriving, "device", PHASES),
+        Need("generator", "that layer, quantised", quantised, "device", ("sync",)),
         Need("generator", "sync buffers, at most", parse_budget(config.sync.budget), "host", ("sync",)),
     ]
