@@ -58,6 +58,11 @@ class Vision:
         options = {"add_special_tokens": False, **self.options}
         return list(self.processor(text=[text], images=[list(map(decode, images))], **options)["input_ids"][0])
 
+    def check_for_vllm(self, where: str) -> None:
+        """Refuse images that attend both ways: only some of vLLM's attention back ends let them."""
+        if self._config.model_type in _IMAGES_BOTH_WAYS:
+            raise InputError(f"{where}: a {self._config.model_type} model's images need generator.engine=builtin")
+
     def inputs_for(self, model: Any, row: Row, images: Mapping[str, bytes]) -> tuple[dict[str, Tensor], list[Tensor]]:
         """The pixels of the row's images in their order, and each line's positions."""
         keys = row.images
