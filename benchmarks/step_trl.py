@@ -30,7 +30,9 @@ class Recorder(transformers.TrainerCallback):
     def on_step_end(self, *_, **__) -> None:
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
-        line = {"time/step": time.perf_counter() - self._started, "reward/mean": sum(self.rewards) / len(self.rewards)}
+        line = {"time/step": time.perf_counter() - self._started}
+        if self.rewards:
+            line["reward/mean"] = sum(self.rewards) / len(self.rewards)
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
@@ -43,14 +45,17 @@ def tokenizer_for(config):
     return tokenizer
 
 
-def main() -> None:
-    config = parse(sys.argv[1:])
-    recorder, on_gpu = Recorder(Path(config.run.dir, "metrics.jsonl")), torch.accelerator.is_available()
+def rows_of(config) -> list[dict]:
     system = [{"role": "system", "content": config.data.system}] if config.data.system else []
-    rows = [
+    return [
         {"prompt": [*system, {"role": "user", "content": each.prompt}], "answer": each.answer}
         for each in read_examples(config.data.train, config.data).examples
     ]
+
+
+def main() -> None:
+    config = parse(sys.argv[1:])
+    recorder, on_gpu = Recorder(Path(config.run.dir, "metrics.jsonl")), torch.accelerator.is_available()
     score = BUILT_IN.get(config.reward) or plugins.load("reward", config.reward)
 
     def reward(completions, answer, **_):
@@ -82,7 +87,7 @@ def main() -> None:
         logging_strategy="no",
         report_to="none",
     )
-    dataset = datasets.Dataset.from_list(rows)
+    dataset = datasets.Dataset.from_list(rows_of(config))
     trainer = trl.GRPOTrainer(
         config.model.path,
         reward,

@@ -15,6 +15,7 @@ from tests.run.test_layouts import assert_close_runs
 from tests.run.test_resume import assert_same, signal_everyone_in
 from tests.run.test_session import config_of, in_a_driver
 from tests.support import models, real_verl
+from tests.support.store import prepare_driver
 
 PPO = ("algorithm.advantage=gae", "algorithm.gamma=0.9", "algorithm.lam=0.8", "critic.lr=3e-3")
 FORKING = """
@@ -152,11 +153,13 @@ def test_a_critic_beside_adapters_lives_at_a_url(runs):
     store = runs.root / "store"
     settings = [*PPO, "lora.rank=2", "checkpoint.every=1", "checkpoint.keep=2", "run.steps=4"]
     runs.train("on-disk", *settings)
-    runs.train("lost", *settings, f"checkpoint.url=file://{store}", "run.steps=3", "checkpoint.background=true")
+    settings.append(f"checkpoint.url=file://{store}")
+    prepare = partial(prepare_driver, {}, runs.root)
+    assert runs.attempt("lost", *settings, "run.steps=3", "checkpoint.background=true", prepare=prepare).code == 0
     saved = sorted(path.parent.name for path in store.glob("checkpoints/*/manifest.json"))
     assert saved == ["critic-2", "critic-3", "step-2", "step-3"]
     (store / "checkpoints/critic-3/manifest.json").unlink()
-    outcome = runs.train("resumed", *settings, f"checkpoint.url=file://{store}")
+    outcome = runs.attempt("resumed", *settings, prepare=prepare)
     assert "critic-3 is missing" in outcome.err and runs.results("resumed") == runs.results("on-disk")
 
 
