@@ -14,7 +14,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICKSTART = str(EXAMPLES / "quickstart.yaml")
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*sorted(EXAMPLES.glob("*.yaml")), EXAMPLES / "mixture" / "mix.yaml"], ids=lambda path: path.name
+)
 def test_every_shipped_config_parses_from_any_folder(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = build(read_arguments([str(path)]))

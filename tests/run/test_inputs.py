@@ -21,7 +21,8 @@ from shardwise.run.sampler import Sampler, _held_back_part
 from tests.support import models
 from tests.support.runs import REWARDS
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "training.md").read_text()
 
 
 def config_of(runs, *settings):
@@ -121,7 +122,7 @@ def test_a_list_of_rewards_for_trl_trains(runs):
 
 def test_the_manuals_reward_passes_the_right_answers_to_the_manuals_rows():
     namespace = {}
-    exec(re.search(r"```python\n(def brevity.*?)```", MANUAL, re.S)[1], namespace)
+    exec(re.search(r"```python\n(def brevity.*?)```", (DOCS / "rewards.md").read_text(), re.S)[1], namespace)
     for line in re.search(r"```json\n(.*?)```", MANUAL, re.S)[1].splitlines():
         row = json.loads(line)
         completions = [f"{row['answer']}", f"after long thought, {row['answer']}" + " ." * 500, "", "no"]
