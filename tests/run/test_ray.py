@@ -112,13 +112,14 @@ def use_a_node_with_two_gpus():
     """The first connection starts a cluster on loopback, and the others find it there."""
 
     def joined(**settings):
-        return ray_cluster.connect(LaunchSettings(backend="ray", **settings))
+        return ray_cluster.connect(LaunchSettings(backend="ray", **settings), ["VLLM_API_KEY"])
 
     os.environ.update(RAY_OVERRIDE_RESOURCES='{"GPU": 2}', CUDA_VISIBLE_DEVICES="0,1")
     with Preemption().listening(), joined(), joined(nodes=3, accelerators=8) as growing:
         import ray
 
         os.environ.update(NCCL_DEBUG="WARN", NCCL_SOCKET_IFNAME="only-here", UNRELATED="1")  # after the node's start
+        os.environ["VLLM_API_KEY"] = "a judge's"
         assert (growing.hosts, growing.accelerators) == (2, 8)  # the node that is there is too small to count on
 
         with joined() as cluster:
@@ -128,7 +129,7 @@ def use_a_node_with_two_gpus():
         assert sorted(seen["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"], seen["CUDA_VISIBLE_DEVICES"]
         assert seen["NCCL_DEBUG"] == "WARN"
         assert seen["NCCL_SOCKET_IFNAME"] == "lo"
-        assert "UNRELATED" not in seen
+        assert not seen.keys() & {"UNRELATED", "VLLM_API_KEY"}
 
         with joined(accelerators=0) as on_cpus:
             assert (on_cpus.hosts, on_cpus.accelerators) == (1, 0)

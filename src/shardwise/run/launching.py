@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from shardwise.config.sections import Config
+from shardwise.config.sources import sources_of
 from shardwise.rl.workers import ray_cluster
 from shardwise.rl.workers.local import LocalProcess
 from shardwise.rl.workers.placement import Placement, place
@@ -30,7 +31,8 @@ def open_site(config: Config, *, trains: bool = True, samples: bool = True) -> I
     if config.launch.backend == "local":
         yield Site(LocalProcess, placed(1, device.count()))
         return
-    with ray_cluster.connect(config.launch) as cluster:
+    judges_keys = {source.config.judge.key_variable for source in sources_of(config).values()}
+    with ray_cluster.connect(config.launch, judges_keys) as cluster:
         placement = placed(cluster.hosts, cluster.accelerators)
         cluster.reserve(placement.devices_by_host)
         yield Site(cluster.launch, placement)

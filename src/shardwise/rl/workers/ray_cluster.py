@@ -13,7 +13,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -138,8 +138,8 @@ class _RemoteProcess:
 class Cluster:
     """`hosts` nodes with `accelerators` each, which `reserve` then asks Ray for."""
 
-    def __init__(self, ray: Any, settings: LaunchSettings, *, can_grow: bool) -> None:
-        self._ray, self._settings = ray, settings
+    def __init__(self, ray: Any, settings: LaunchSettings, withheld: Collection[str], *, can_grow: bool) -> None:
+        self._ray, self._settings, self._withheld = ray, settings, withheld
         self._secret = os.environ.get(addresses.SECRET_VARIABLE) or secrets.token_hex(16)
         self._agents: dict[int, Any] = {}
         self._group: Any = None
@@ -220,11 +220,12 @@ class Cluster:
         strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, host)
         options = {"num_cpus": bundle.pop("CPU"), "num_gpus": bundle.pop("GPU", 0), "resources": bundle}
         actor = self._ray.remote(NodeAgent).options(**options, scheduling_strategy=strategy, max_concurrency=256)
-        return actor.remote(self._secret, _variables_for_workers(), self._settings.accelerators == 0)
+        return actor.remote(self._secret, _variables_for_workers(self._withheld), self._settings.accelerators == 0)
 
 
 @contextlib.contextmanager
-def connect(settings: LaunchSettings) -> Iterator[Cluster]:
+def connect(settings: LaunchSettings, withheld: Collection[str] = ()) -> Iterator[Cluster]:
+    """`withheld` names environment variables that hold secrets, and are sent to no host."""
     extras.require("ray", "ray", "launch.backend=ray")
     address = _address(settings)
     with contextlib.ExitStack() as stack:
@@ -241,7 +242,7 @@ def connect(settings: LaunchSettings) -> Iterator[Cluster]:
                     _join(ray, address)
                 else:
                     _start_locally(ray, stack)
-        cluster = Cluster(ray, settings, can_grow=can_grow)
+        cluster = Cluster(ray, settings, withheld, can_grow=can_grow)
         stack.callback(cluster.release)
         yield cluster
 
@@ -277,12 +278,12 @@ def _keeping_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, ours)
 
 
-def _variables_for_workers() -> dict[str, str]:
+def _variables_for_workers(withheld: Collection[str]) -> dict[str, str]:
     """The driver's settings for the libraries that workers use, which local workers inherit by themselves."""
     return {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(_PASSED_ON) and not name.endswith(_OF_ONE_HOST)
+        if name.startswith(_PASSED_ON) and not name.endswith(_OF_ONE_HOST) and name not in withheld
     }
 
 
