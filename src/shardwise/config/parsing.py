@@ -27,6 +27,7 @@ _NULL, _STRING = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
 _LIST, _MAP = "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"
 _ARGUMENTS, _MAPPING = "the command line", "the config"
 _REMOVAL = re.compile(rf"(?:--)?({sources.SOURCES}(?:\.[^.=]+)?)=(?:null)?")
+_LISTING_REWARDS = "; their weights go in scoring.weights, and model:PATH has no space"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -252,7 +253,7 @@ def _assign(values: dict[str, Any], given: Iterator[_Given], *, once: bool) -> N
             if key.is_size:
                 parse_budget(value)
         except (ValueError, KeyError, msgspec.ValidationError, yaml.YAMLError, OverflowError, RecursionError):
-            hint = "; their weights go in scoring.weights" if key.is_one_or_several and _has_mapping(node) else ""
+            hint = _LISTING_REWARDS if key.is_one_or_several and _has_mapping(node) else ""
             raise InputError(f"{where}: {key.name} must be {key.expects}, not {_shown(node)}{hint}") from None
         if key.is_one_or_several and len(value) == 1:
             (value,) = value

@@ -12,6 +12,7 @@ from shardwise.config.sections import Config
 from shardwise.errors import InputError
 from shardwise.rl.model import audit, files, value_head
 from shardwise.rl.model.build import on_meta
+from shardwise.rl.rewards.settings import MODEL_PREFIX
 from shardwise.rl.trainer.fsdp.division import Division
 from shardwise.rl.trainer.messages import Companion
 from shardwise.rl.trainer.roles import CRITIC, TEACHER, plain_layout
@@ -32,10 +33,9 @@ def locate(config: Config, *, weights: bool) -> dict[str, Path]:
 
 
 def reward_model(config: Config) -> str | None:
-    """The folder of the classifier that `reward` names, if that is all that it names."""
-    if not (isinstance(config.reward, str) and config.reward.startswith("model:")):
-        return None
-    return str(files.locate(config.reward.removeprefix("model:")))
+    """The folder of the classifier that `reward` names, if it names just one."""
+    models = [each.removeprefix(MODEL_PREFIX) for each in config.rewards if each.startswith(MODEL_PREFIX)]
+    return str(files.locate(models[0])) if len(models) == 1 else None
 
 
 def reward_folders(config: Config, *, weights: bool) -> list[Path]:

@@ -48,7 +48,8 @@ def dry_run(config: Config, inputs: Inputs) -> Iterator[dict[str, Any]]:
         examples = list(map(opening, inputs.train[start : start + _RENDERED_AT_ONCE]))
         texts = inputs.texts(examples) if inputs.samples else sft.texts(inputs, examples)
         for example, text in zip(examples, texts, strict=True):
-            yield {"prompt": text, "answer": example.answer}
+            source = {"source": example.source_key} if example.source_key else {}
+            yield {"prompt": text, "answer": example.answer, **source}
 
 
 def drive(config: Config, inputs: Inputs, preemption: Preemption, callback: Callback | None) -> Summary:

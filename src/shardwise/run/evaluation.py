@@ -17,6 +17,8 @@ from shardwise.journal.folder import Line
 from shardwise.rl.model import files
 from shardwise.rl.model.settings import LoraSettings
 from shardwise.rl.records.arrays import Ids
+from shardwise.rl.trainer.roles import plain_layout
+from shardwise.rl.trainer.settings import CriticSettings, TeacherSettings
 from shardwise.rl.workers.preemption import Preemption
 from shardwise.rl.workers.workers import Workers
 from shardwise.run import base_model, origin
@@ -125,11 +127,14 @@ def _step_of(checkpoint: str | None) -> int:
 
 
 def _for_reward_models(config: Config, scratch: Path) -> Config:
-    """Their ranks are seated on the generator's devices, and offload nothing to the run's folder."""
+    """Their ranks take the generator's devices, hold no other model, and offload nothing to the run's folder."""
     return replace(
         config,
         launch=replace(config.launch, colocate=True),
         rollout=replace(config.rollout, ahead=0),
+        trainer=replace(plain_layout(config.trainer), replay_routing=False),
+        teacher=TeacherSettings(),
+        critic=CriticSettings(),
         run=replace(config.run, dir=str(scratch)),
     )
 
