@@ -1,7 +1,6 @@
-"""Against the real Megatron Core, on gloo."""
+"""A Megatron model's weights, against the real Megatron Core on gloo."""
 
-import contextlib
-import warnings
+import gc
 from unittest import mock
 
 import pytest
@@ -9,135 +8,193 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from shardwise import LayoutError, MegatronModel, Publisher, Subscriber, load
+from shardwise import InputError, LayoutError, MegatronModel, Publisher, Subscriber, load, restore, save
+from shardwise.weights.adapters.module import unwrap
 from tests.support import models
+from tests.support.megatron_loop import (
+    EXPERTS,
+    SIZES,
+    Layout,
+    Loop,
+    batch,
+    build_stages,
+    plain_loss,
+    plain_training,
+    run_schedule,
+    save_tiny,
+    tensors_of,
+)
 from tests.support.processes import free_address, ranks, results, run_ranks
 
-SIZES = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 8, "num_hidden_layers": 4}
-EXPERTS = {"qwen3_moe": {"num_experts": 4}, "mixtral": {"num_local_experts": 4}}
-PADDED_VOCABULARY = 128  # so that the last tensor-parallel rank holds nothing but padding
+
+def on_the_last_stage(losses_by_rank):
+    return torch.tensor([loss for losses in losses_by_rank for loss in losses]).mean()
 
 
-def build(folder, tp, pp, ep):
-    warnings.simplefilter("ignore")  # that Transformer Engine and Apex are missing
-    from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.transformer import TransformerConfig
-
-    # What Megatron asks of CUDA even when it runs on a CPU.
-    mock.patch.object(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor).start()
-    mock.patch.object(torch.cuda, "current_device", lambda: "cpu").start()
-    mock.patch.object(type(tensor_parallel.get_cuda_rng_tracker()), "fork", lambda *_: contextlib.nullcontext()).start()
-    mock.patch("megatron.core.transformer.moe.moe_utils.te_general_gemm", None, create=True).start()
-
-    parallel_state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep)
-    theirs = transformers.AutoConfig.from_pretrained(folder)
-    experts = 4 if theirs.model_type in EXPERTS else None
-    config = TransformerConfig(
-        num_layers=theirs.num_hidden_layers,
-        hidden_size=theirs.hidden_size,
-        ffn_hidden_size=theirs.intermediate_size,
-        num_attention_heads=theirs.num_attention_heads,
-        num_query_groups=theirs.num_key_value_heads,
-        kv_channels=theirs.head_dim,
-        num_moe_experts=experts,
-        moe_ffn_hidden_size=getattr(theirs, "moe_intermediate_size", theirs.intermediate_size) if experts else None,
-        moe_router_pre_softmax=not getattr(theirs, "norm_topk_prob", True),
-        moe_router_load_balancing_type="none",
-        qk_layernorm="qwen3" in theirs.model_type,
-        add_qkv_bias=theirs.model_type == "qwen2",
-        add_bias_linear=False,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        normalization="RMSNorm",
-        layernorm_epsilon=theirs.rms_norm_eps,
-        use_cpu_initialization=True,
-        pipeline_dtype=torch.float32,
-        tensor_model_parallel_size=tp,
-        pipeline_model_parallel_size=pp,
-        expert_model_parallel_size=ep,
-    )
-    model = GPTModel(
-        config,
-        get_gpt_layer_local_spec(experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm"),
-        PADDED_VOCABULARY,
-        64,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-        parallel_output=False,
-        share_embeddings_and_output_weights=theirs.tie_word_embeddings,
-        position_embedding_type="rope",
-        rotary_base=theirs.rope_parameters["rope_theta"],
-    )
-    return model.eval(), theirs
-
-
-@torch.no_grad()
-def megatron_logits(model):
-    from megatron.core import parallel_state
-
-    tokens = torch.arange(3, 20)[None]
-    if not model.pre_process:
-        dist.recv(hidden := torch.empty(17, 1, 64), parallel_state.get_pipeline_model_parallel_prev_rank())
-        model.set_input_tensor(hidden)
-    output = model(tokens, torch.arange(17)[None], torch.ones(1, 1, 17, 17, dtype=torch.bool).triu(1))
-    if model.post_process:
-        return output.tolist()
-    dist.send(output.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
-    return None
-
-
-def load_and_publish(folder, address, mode, *parallelism):
-    model, config = build(folder, *parallelism)
-    load(state := MegatronModel(model, config), folder)
+def load_and_publish(folder, address, mode, layout):
+    stages, config = build_stages(folder, layout)
+    for stage in stages:
+        for parameter in stage.eval().parameters():
+            parameter.data.fill_(torch.nan)  # as memory that was never set may be
+    load(state := MegatronModel(stages, config), folder)
     with Publisher(state, address, mode=mode) as publisher:
         collectives = dist.group.WORLD._get_sequence_number_for_group()
-        with mock.patch.object(model, "sharded_state_dict", side_effect=AssertionError):
+        with mock.patch.object(stages[0], "sharded_state_dict", side_effect=AssertionError):
             for version in (1, 2):
                 publisher.push(version)
                 publisher.wait(version)
                 publisher.reclaim()
         assert dist.group.WORLD._get_sequence_number_for_group() == collectives
-    return megatron_logits(model)
+    assert all(parameter.isfinite().all() for parameter in state.parameters())
+    with torch.no_grad():
+        return run_schedule(stages, batch(0), forward_only=True)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "tp", "pp", "ep", "mode"),
+    ("architecture", "layout", "mode"),
     [
-        ("qwen2", 2, 1, 1, "staged"),
-        ("qwen3", 4, 1, 1, "direct"),  # more ranks than query groups, so a group is cut
-        ("llama", 2, 2, 1, "direct"),
-        ("mixtral", 1, 1, 2, "staged"),
-        ("qwen3_moe", 1, 2, 2, "staged"),
-        ("mixtral", 2, 1, 2, "direct"),
+        ("qwen2", Layout(tp=2), "staged"),
+        ("qwen3", Layout(tp=4), "direct"),  # more ranks than query groups, so a group is cut
+        ("llama", Layout(tp=2, pp=2), "direct"),
+        ("llama", Layout(pp=2, virtual=2), "staged"),
+        ("mixtral", Layout(ep=2), "staged"),
+        ("qwen3_moe", Layout(pp=2, ep=2), "staged"),
+        ("mixtral", Layout(tp=2, ep=2), "direct"),
     ],
 )
-def test_files_to_megatron_to_transformers(tmp_path, architecture, tp, pp, ep, mode):
-    sizes = SIZES | EXPERTS.get(architecture, {})
-    models.save_tiny(architecture, tmp_path, **sizes)
-    source, engine, address = (
-        models.build(architecture, **sizes),
-        models.build(architecture, 1, **sizes),
-        free_address(),
-    )
-    with ranks(tp * pp * ep) as processes, Subscriber(engine, address) as subscriber:
+def test_files_to_megatron_to_transformers(tmp_path, architecture, layout, mode):
+    source = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(architecture, tmp_path))
+    engine, address = models.build(architecture, 1, **SIZES | EXPERTS.get(architecture, {})), free_address()
+    with ranks(layout.tp * layout.pp * layout.ep) as processes, Subscriber(engine, address) as subscriber:
         for process in processes:
-            process.start(load_and_publish, tmp_path, address, mode, tp, pp, ep)
+            process.start(load_and_publish, tmp_path, address, mode, layout)
         for version in (1, 2):
-            assert subscriber.pull(version, timeout=200).bytes == sum(each.nbytes for each in source.parameters())
-        logits = torch.tensor(results(processes)[-1])
+            assert subscriber.pull(version, timeout=60).bytes == sum(each.nbytes for each in source.parameters())
+        loss = on_the_last_stage(results(processes))
     torch.testing.assert_close(engine.state_dict(), source.state_dict(), rtol=0, atol=0)
-    # A wrong description would pass the round trip too, but not this.
-    torch.testing.assert_close(logits[..., : source.config.vocab_size], models.logits(source), rtol=0, atol=2e-5)
+    # A wrong description would pass the round trip too, but not this. Nor would padding that takes probability.
+    torch.testing.assert_close(loss, plain_loss(source, 0).detach(), rtol=0, atol=1e-5)
 
 
-def describe_with_another_config(folder):
-    model, config = build(folder, 1, 1, 1)
-    config.intermediate_size += 8
-    load(MegatronModel(model, config), folder)
+def gathered_logits(folder):
+    (stage,), config = build_stages(folder, Layout(tp=2))
+    load(MegatronModel(stage, config), folder)
+    future = torch.ones(1, 1, 17, 17, dtype=torch.bool).triu(1)
+    return stage(torch.arange(3, 20)[None], torch.arange(17)[None], future, runtime_gather_output=True).tolist()
 
 
-def test_a_config_of_another_model_is_refused(tiny):
-    with pytest.raises(LayoutError, match=r"linear_fc1\.weight is .*gate_proj.* but the config has \(96, 64\)"):
-        run_ranks(1, describe_with_another_config, tiny())
+def test_padding_takes_no_probability_from_gathered_logits(tmp_path):
+    wanted = models.logits(transformers.AutoModelForCausalLM.from_pretrained(save_tiny("llama", tmp_path)))
+    for logits in map(torch.tensor, run_ranks(2, gathered_logits, tmp_path)):
+        torch.testing.assert_close(logits[..., : wanted.shape[-1]], wanted, rtol=0, atol=2e-5)
+        assert not logits.softmax(-1)[..., wanted.shape[-1] :].any()
+
+
+def train_and_publish(folder, address, wrapped):
+    loop = Loop(folder, Layout(), overlap=True)
+    state = loop.state if wrapped else MegatronModel(unwrap(loop.stages[0]), loop.state.counterpart.config)
+    load(state, folder)
+    with Publisher(state, address, mode="staged" if wrapped else "direct") as publisher:
+        for step in range(2):
+            publisher.reclaim()
+            loop.train(step)
+            publisher.push(step)
+            publisher.wait(step)
+    save(folder / "weights", model=state)
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_push_is_one_steps_weights_while_the_gather_is_put_off(tmp_path, wrapped):
+    plain = plain_training(save_tiny("llama", tmp_path))
+    engine, address = models.build("llama", 1, **SIZES), free_address()
+    with ranks(2) as processes, Subscriber(engine, address) as subscriber:
+        for process in processes:
+            process.start(train_and_publish, tmp_path, address, wrapped)
+        for step in range(2):
+            subscriber.pull(step, timeout=60)
+            torch.testing.assert_close(engine.state_dict(), next(plain)[0].state_dict(), rtol=0, atol=1e-4)
+        results(processes)
+    saved = tensors_of(tmp_path / "weights")
+    torch.testing.assert_close(saved, dict(engine.named_parameters()), rtol=0, atol=0)
+
+
+WITH_MASTERS = {
+    "whole": {"dtype": torch.bfloat16, "distributed": False},
+    "distributed": {"dtype": torch.bfloat16},
+    "offloaded": {"dtype": torch.bfloat16, "optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5},
+    "offloaded-fp32": {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0},
+}
+
+
+def fill_and_take_an_idle_step(folder):
+    for name, options in WITH_MASTERS.items():
+        loop = Loop(folder, Layout(), lr=0.0, **options)
+        if name == "distributed":
+            restore(folder / "whole", model=loop.state)
+        else:
+            load(loop.state, folder)
+        loop.train(0)
+        save(folder / name, model=loop.state, optimizer=loop.optimizer)
+
+
+def test_a_load_reaches_the_masters_of_an_optimizer_that_exists_already(tmp_path):
+    wanted = models.tensors_in(save_tiny("qwen3", tmp_path))
+    run_ranks(2, fill_and_take_an_idle_step, tmp_path)
+    for name in WITH_MASTERS:
+        weights = {key: each for key, each in tensors_of(tmp_path / name).items() if key in wanted}
+        torch.testing.assert_close(weights, wanted, rtol=0, atol=0)
+
+
+def try_what_is_not_mapped(folder, with_experts, with_own_head):
+    (stage,), config = build_stages(folder, Layout())
+    for setting, value in [
+        ("layernorm_zero_centered_gamma", True),
+        ("moe_mlp_glu_interleave_size", 32),
+        ("rotary_interleaved", True),
+        ("gated_linear_unit", False),
+        ("num_layers", 2),
+        ("num_attention_heads", 4),
+    ]:
+        with (
+            mock.patch.object(stage.config, setting, value, create=True),
+            pytest.raises(LayoutError, match=f"{setting}={value}"),
+        ):
+            MegatronModel(stage, config)
+    for setting, value, message in [
+        ("intermediate_size", 96, r"linear_fc1\.weight is .*gate_proj.* but the config has \(96, 64\)"),
+        ("tie_word_embeddings", False, "share_embeddings_and_output_weights=True"),
+        ("attention_bias", True, r"Megatron model lacks: model\.layers\.0\.self_attn\.q_proj\.bias"),
+    ]:
+        with mock.patch.object(config, setting, value), pytest.raises(LayoutError, match=message):
+            load(MegatronModel(stage, config), folder)
+    with pytest.raises(InputError, match="different values for lm_head"):
+        load(MegatronModel(stage, config), with_own_head)
+    with pytest.raises(InputError, match="takes a GPTModel"):
+        MegatronModel(stage.decoder, config)
+
+    sharded = stage.sharded_state_dict()
+    projection = sharded["decoder.layers.0.self_attention.linear_proj.weight"]
+    projection.data = projection.data.clone()
+    with (
+        mock.patch.object(stage, "sharded_state_dict", lambda: sharded),
+        pytest.raises(LayoutError, match=r"linear_proj\.weight is a rearranged copy"),
+    ):
+        load(MegatronModel(stage, config), folder)
+
+    (stage,), config = build_stages(with_experts, Layout(ep=2))
+    with pytest.raises(InputError, match="split over ranks"):
+        save(folder / "refused", model=stage)
+
+    loop = Loop(folder, Layout(), torch.bfloat16)
+    bare = MegatronModel(unwrap(loop.stages[0]), loop.state.counterpart.config)
+    gc.freeze()
+    with pytest.raises(InputError, match="hides this model's optimizer"):
+        load(loop.state, folder)
+    with pytest.raises(InputError, match="hides this model's DDP"):
+        save(folder / "refused", model=bare)
+
+
+def test_what_is_not_mapped_is_refused_by_name(tmp_path):
+    models.save_tiny("llama", tmp_path / "head", **SIZES, tie_word_embeddings=False)
+    folders = save_tiny("llama", tmp_path / "llama"), save_tiny("mixtral", tmp_path / "mixtral"), tmp_path / "head"
+    run_ranks(2, try_what_is_not_mapped, *folders)

@@ -1,11 +1,15 @@
-"""A Megatron training loop as its users write one, for a tiny model of transformers."""
+"""A Megatron training loop as its users write one, and the same training in plain transformers."""
 
+import itertools
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 
-from shardwise import MegatronModel
+from shardwise import MegatronModel, load
+from shardwise.weights.checkpoint import manifest, verify
+from tests.support import models
 from tests.support.megatron import without_cuda
 
 SIZES = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 8, "num_hidden_layers": 4}
@@ -24,6 +28,39 @@ class Layout(NamedTuple):
 
 def batch(step):
     return torch.randint(3, 40, (ROWS, LENGTH + 1), generator=torch.Generator().manual_seed(step))
+
+
+def save_tiny(architecture, folder):
+    models.save_tiny(architecture, folder, **SIZES | EXPERTS.get(architecture, {}))
+    return folder
+
+
+def plain_loss(model, step):
+    tokens = batch(step)
+    return torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def plain_training(folder):
+    """Yields the model and its optimizer after each step."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
+    for step in itertools.count():
+        optimizer.zero_grad()
+        plain_loss(model, step).backward()
+        optimizer.step()
+        yield model, optimizer
+
+
+def tensors_of(checkpoint):
+    """Its weights and optimizer state, whole, under their first names and in their own dtypes."""
+    pieces = [piece for file in verify.open_files(checkpoint, manifest.read(checkpoint)) for piece in file.pieces]
+    state = {
+        piece.name: torch.zeros(piece.shape, dtype=getattr(torch, piece.dtype))
+        for piece in pieces
+        if not piece.name.startswith("rng/")
+    }
+    load(state, checkpoint)
+    return state
 
 
 def build_stages(folder, layout, dtype=torch.float32, **changes):
@@ -55,6 +92,7 @@ def build_stages(folder, layout, dtype=torch.float32, **changes):
         "qk_layernorm": "qwen3" in theirs.model_type,
         "add_qkv_bias": theirs.model_type == "qwen2",
         "add_bias_linear": False,
+        "moe_grouped_gemm": False,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "normalization": "RMSNorm",
@@ -132,7 +170,9 @@ class Loop:
             "use_distributed_optimizer": distributed,
             "overlap_param_gather": overlap,
         }
-        self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings | options), self.stages)
+        # 0.16 compares Transformer Engine's version though it has none, and cuts fp32 shards that are not leaves.
+        with mock.patch("megatron.core.optimizer.optimizer_config.is_te_min_version", lambda _: False), torch.no_grad():
+            self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings | options), self.stages)
         config.finalize_model_grads_func, config.grad_scale_func = finalize, self.optimizer.scale_loss
         if overlap:
             contexts = [stage.no_sync for stage in self.stages]

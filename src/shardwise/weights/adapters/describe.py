@@ -14,6 +14,7 @@ from shardwise.weights import device
 from shardwise.weights.adapters import experts, huggingface
 from shardwise.weights.adapters.dtensor import local_shards
 from shardwise.weights.adapters.megatron import MegatronModel
+from shardwise.weights.adapters.megatron.refusals import check_not_split
 from shardwise.weights.adapters.module import plain_names, reshard, stored_tensors, unwrap
 from shardwise.weights.adapters.shard import BlockScaled, Shard, State
 from shardwise.weights.layout import Box, Piece
@@ -73,14 +74,23 @@ def counterpart(state: State) -> Any:
     return unwrap(state) if isinstance(state, nn.Module) and huggingface.is_pretrained(unwrap(state)) else None
 
 
-def describe(state: State, rename: Rename | None = None) -> Description:
-    """Names of tensors that share their memory end up in one piece, the name in the model's files first."""
+def describe(
+    state: State, rename: Rename | None = None, *, to_fill: bool = False, optimizer: Any = None
+) -> Description:
+    """Names of tensors that share their memory end up in one piece, the name in the model's files first.
+
+    The keywords matter to a `MegatronModel`, which has several copies of a weight: one is read, and all are filled.
+    """
     file_names = None
     if isinstance(state, nn.Module):
         reshard(state)
         if (model := counterpart(state)) is not None:
             file_names = huggingface.FileNames(model)
-        state = state.logical_state() if isinstance(state, MegatronModel) else stored_tensors(state)
+        if isinstance(state, MegatronModel):
+            state = state.state_to_fill(optimizer) if to_fill else state.logical_state(optimizer)
+        else:
+            check_not_split(state)
+            state = stored_tensors(state)
     if not isinstance(state, Mapping):
         raise InputError(f"a state is an nn.Module or a dict of tensors, not {type(state).__name__}")
     if odd := [name for name in state if not isinstance(name, str)]:

@@ -1,6 +1,6 @@
 """A `torch.optim` optimizer's state, keyed by the names of the parameters and not by their positions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,11 @@ from shardwise.weights.adapters.module import plain_names, reshard
 
 PREFIX = "optimizer/"
 # These choose a kernel, which suits the machine and not the run.
-_IMPLEMENTATION = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+IMPLEMENTATION = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 
 
 class Flattened(NamedTuple):
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, Any]  # each a tensor, or a list of Shards
     values: dict[str, Any]  # everything that is not a tensor, and what it takes to make the tensors again
 
 
@@ -47,39 +47,30 @@ class OptimizerState:
         tensors, values = dict(self.masters), {}
         values[PREFIX + "other"] = {k: v for k, v in self._current.items() if k not in ("state", "param_groups")}
         for index, group in enumerate(self._current["param_groups"]):
-            values[f"{PREFIX}group/{index}"] = {k: v for k, v in group.items() if k not in _IMPLEMENTATION}
+            values[f"{PREFIX}group/{index}"] = {k: v for k, v in group.items() if k not in IMPLEMENTATION}
         for index, key, name, _ in self._members:
             entries = self._current["state"].get(key, {})
             held = {entry: value for entry, value in entries.items() if isinstance(value, torch.Tensor)}
             tensors |= {f"{PREFIX}{entry}/{name}": value for entry, value in held.items()}
-            values[f"{PREFIX}parameter/{name}"] = {
-                "group": index,
-                "tensors": {
-                    entry: [list(value.shape), device.dtype_name(value.dtype)] for entry, value in held.items()
-                },
-                "values": {entry: value for entry, value in entries.items() if entry not in held},
-            }
+            values[f"{PREFIX}parameter/{name}"] = record_of(index, entries)
         return Flattened(tensors, values)
+
+    def has_layout_of(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the saved random generators suit these ranks, if they are as many."""
+        return True
 
     def targets(self, saved: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """Tensors to fill, and the state dict that holds them. The optimizer is not changed yet."""
-        if missing := [name for _, _, name, _ in self._members if f"{PREFIX}parameter/{name}" not in saved]:
-            raise LayoutError(f"the checkpoint has no optimizer state for {listed(missing)}")
+        check_saved(saved, [name for _, _, name, _ in self._members])
         groups = [dict(group) for group in self._current["param_groups"]]
-        origins = {index: saved[f"{PREFIX}parameter/{name}"]["group"] for index, _, name, _ in self._members}
         for index, group in enumerate(groups):
-            settings = saved.get(f"{PREFIX}group/{origins.get(index, index)}", {})
-            if unknown := self._optimizer.defaults.keys() - settings.keys() - _IMPLEMENTATION if settings else None:
-                raise LayoutError(
-                    f"the checkpoint is of another kind of optimizer: it has no {listed(sorted(unknown))}"
-                )
+            settings = saved_settings(saved, index, [name for at, _, name, _ in self._members if at == index], group)
+            check_kind(self._optimizer.defaults, settings)
             group.update(settings)
 
         tensors, state = dict(self.masters), {}
         for index, key, name, parameter in self._members:
             record = saved[f"{PREFIX}parameter/{name}"]
-            if record["group"] != origins[index]:
-                raise LayoutError(f"{name} was in another parameter group when the checkpoint was saved")
             entries = dict(record["values"])
             for entry, (shape, dtype) in record["tensors"].items():
                 tensor = self._current["state"].get(key, {}).get(entry)
@@ -102,10 +93,57 @@ class OptimizerState:
                     loaded[entry] = theirs if unchanged else ours
 
 
+def record_of(group: int, entries: Mapping[str, Any], shape: list[int] | None = None) -> dict[str, Any]:
+    """What it takes to make a parameter's state again. `shape` is that of all ranks' parts, if these are parts."""
+    held = {entry: value for entry, value in entries.items() if isinstance(value, torch.Tensor)}
+    return {
+        "group": group,
+        "tensors": {
+            entry: [shape if shape and value.ndim else list(value.shape), device.dtype_name(value.dtype)]
+            for entry, value in held.items()
+        },
+        "values": {entry: value for entry, value in entries.items() if entry not in held},
+    }
+
+
+def check_saved(saved: Mapping[str, Any], names: Sequence[str]) -> None:
+    if missing := [name for name in dict.fromkeys(names) if f"{PREFIX}parameter/{name}" not in saved]:
+        raise LayoutError(f"the checkpoint has no optimizer state for {listed(missing)}")
+
+
+def check_kind(needed: Collection[str], settings: Mapping[str, Any]) -> None:
+    if settings and (unknown := set(needed) - settings.keys() - IMPLEMENTATION):
+        raise LayoutError(f"the checkpoint is of another kind of optimizer: it has no {listed(sorted(unknown))}")
+
+
+def saved_settings(
+    saved: Mapping[str, Any], index: int, names: Sequence[str], group: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For the group at `index`, which has these parameters.
+
+    They may have been in several groups, as Megatron's experts are, if those agree on all settings that this one has.
+    """
+    origins = {saved[f"{PREFIX}parameter/{name}"]["group"]: name for name in names} or {index: ""}
+    first, *others = origins
+    settings = dict(saved.get(f"{PREFIX}group/{first}", {}))
+    for origin in others:
+        theirs = saved[f"{PREFIX}group/{origin}"]
+        if differing := [key for key in group if settings.get(key) != theirs.get(key)]:
+            raise LayoutError(
+                f"{origins[origin]} was in another parameter group than {origins[first]} when the checkpoint was "
+                f"saved, with another {listed(differing)}"
+            )
+    return settings
+
+
+def scalar_device(parameter: torch.Tensor, group: Mapping[str, Any]) -> torch.device:
+    """Where torch keeps a step count."""
+    return parameter.device if group.get("fused") or group.get("capturable") else device.HOST
+
+
 def _blank(parameter: torch.Tensor, shape: list[int], dtype: torch.dtype, group: dict[str, Any]) -> torch.Tensor:
     if shape == list(parameter.shape) and (shape or isinstance(parameter, DTensor)):
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
     if shape:
         return parameter.detach().new_empty(shape, dtype=dtype)
-    on_device = group.get("fused") or group.get("capturable")
-    return torch.empty((), dtype=dtype, device=parameter.device if on_device else device.HOST)
+    return torch.empty((), dtype=dtype, device=scalar_device(parameter, group))

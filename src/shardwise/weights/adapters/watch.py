@@ -15,8 +15,8 @@ from shardwise.weights.adapters.shard import BlockScaled, Shard, State
 class WatchedState:
     """A state with its description. `refresh` runs at every sync, so its usual path stays out of Python loops."""
 
-    def __init__(self, state: State, rename: Rename | None = None) -> None:
-        self._state, self._rename = state, rename
+    def __init__(self, state: State, rename: Rename | None = None, *, to_fill: bool = False) -> None:
+        self._state, self._rename, self._to_fill = state, rename, to_fill
         self.description = self._describe()
         self._memory = _memory_of(self.description)
         self.generation = 0  # counts the changes of `description`
@@ -38,7 +38,7 @@ class WatchedState:
         self._remember()
 
     def _describe(self) -> Description:
-        description = describe(self._state, self._rename)
+        description = describe(self._state, self._rename, to_fill=self._to_fill)
         description.check_in_memory()
         return description
 

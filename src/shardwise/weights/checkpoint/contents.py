@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 
 from shardwise.errors import InputError
 from shardwise.weights.adapters import huggingface
-from shardwise.weights.adapters.describe import Description, describe
-from shardwise.weights.adapters.module import unwrap
+from shardwise.weights.adapters.describe import Description, counterpart, describe
+from shardwise.weights.adapters.megatron import MegatronModel
+from shardwise.weights.adapters.megatron.optimizer import MegatronOptimizerState
+from shardwise.weights.adapters.megatron.training import is_megatron_optimizer
 from shardwise.weights.adapters.optimizer import OptimizerState
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint import rng, values
@@ -37,11 +39,26 @@ class Contents(NamedTuple):
     master_digests: dict[str, int]
 
 
-def describe_all(*states: State | None) -> Description:
+def optimizer_state(optimizer: Optimizer, model: nn.Module | None) -> OptimizerState | MegatronOptimizerState:
+    if isinstance(model, MegatronModel):
+        return MegatronOptimizerState(optimizer, model)
+    if is_megatron_optimizer(optimizer):
+        raise InputError(
+            f"a {type(optimizer).__name__} needs model=shardwise.MegatronModel(...), which says what its ranks hold"
+        )
+    return OptimizerState(optimizer, model)
+
+
+def describe_all(
+    model: nn.Module | None, optimizer: Optimizer | None, *states: State | None, to_fill: bool = False
+) -> Description:
+    """The model's weights, which its optimizer may hold more exactly, and the other states."""
     whole = Description()
+    if model is not None:
+        whole.extend(describe(model, to_fill=to_fill, optimizer=optimizer))
     for state in states:
         if state is not None:
-            whole.extend(describe(state))
+            whole.extend(describe(state, to_fill=to_fill))
     whole.check_in_memory()
     return whole
 
@@ -57,20 +74,20 @@ def collect(
     if model is None and optimizer is None and state is None:
         raise InputError("there is nothing to save: pass model=, optimizer= or state=")
     plain: dict[str, Any] = {EXTRA: dict(extra or {})}
-    of_optimizer: dict[str, torch.Tensor] = {}
+    of_optimizer: dict[str, Any] = {}
     digests = {}
     if optimizer is not None:
-        adapter = OptimizerState(optimizer, model)
+        adapter = optimizer_state(optimizer, model)
         of_optimizer, settings = adapter.flatten()
         of_optimizer |= rng.capture(rank)
         plain |= settings
         digests = {name: _digest(each) for name, each in adapter.masters.items() if not isinstance(each, DTensor)}
     if scheduler is not None:
         plain[SCHEDULER] = scheduler.state_dict()
-    if model is not None and huggingface.is_pretrained(unwrap(model)):
-        plain[HUGGING_FACE] = huggingface.export_facts(unwrap(model))
+    if model is not None and (in_transformers := counterpart(model)) is not None:
+        plain[HUGGING_FACE] = huggingface.export_facts(in_transformers)
     encoded = {key: values.encode(value, key) for key, value in plain.items()}
-    return Contents(describe_all(model, state, of_optimizer), encoded, digests)
+    return Contents(describe_all(model, optimizer, state, of_optimizer), encoded, digests)
 
 
 def check_masters(digests_by_rank: Sequence[Mapping[str, int]]) -> None:

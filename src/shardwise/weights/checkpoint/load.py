@@ -12,6 +12,7 @@ from shardwise.errors import InputError, LayoutError, listed
 from shardwise.weights import device as devices
 from shardwise.weights.adapters import huggingface
 from shardwise.weights.adapters.describe import Rename, counterpart, describe
+from shardwise.weights.adapters.megatron import MegatronModel
 from shardwise.weights.adapters.module import derived_buffers, materialise, unwrap
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint import conversions, dcp, manifest, quantised, safetensors, ties, verify
@@ -41,13 +42,15 @@ def load(
         device: where tensors on the meta device get their memory. By default this process's accelerator.
     """
     source, budget = place_of(path, "path"), parse_budget(budget)
-    target = describe(state, rename)
+    target = describe(state, rename, to_fill=True)
     target.check_unquantised()
     model = counterpart(state)
     with store_failures():
         files = _open(source, model, target.pieces)
-    if isinstance(state, nn.Module) and model is unwrap(state) and ties.untie_what_differs(model, files, budget):
-        target = describe(state, rename)
+    if isinstance(state, MegatronModel):
+        ties.refuse_what_differs(model, files, budget)
+    elif isinstance(state, nn.Module) and model is unwrap(state) and ties.untie_what_differs(model, files, budget):
+        target = describe(state, rename, to_fill=True)
     try:
         copies = plan_load(files, model, target.pieces)
     except LayoutError:
@@ -60,9 +63,11 @@ def load(
         with lanes_for(budget, source=source) as lanes:
             verify.check_segments(verify.segments_read_by(copies, files), lanes)
     if isinstance(state, nn.Module) and _prepare(state, torch.device(device) if device else devices.current()):
-        target = describe(state, rename)
+        target = describe(state, rename, to_fill=True)
     target.check_in_memory()
     target.check_writable()
+    if isinstance(state, MegatronModel):
+        state.prepare_to_fill()
     with lanes_for(budget, target.views, source) as lanes:
         read_copies(files, copies, target, lanes)
 

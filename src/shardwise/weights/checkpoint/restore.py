@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from shardwise.base.sizes import DEFAULT_BUDGET, parse_budget
 from shardwise.errors import LayoutError
-from shardwise.weights.adapters.optimizer import PREFIX, OptimizerState
+from shardwise.weights.adapters.megatron import MegatronModel
+from shardwise.weights.adapters.optimizer import PREFIX
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint import background, contents, manifest, rng, values, verify
 from shardwise.weights.checkpoint.peers import Peers
@@ -66,13 +67,13 @@ def _check(
     files = _with_state_for_tied_names(files, plain)
     if scheduler is not None and contents.SCHEDULER not in plain:
         raise LayoutError(f"{folder} was saved without a scheduler")
-    adapter = OptimizerState(optimizer, model) if optimizer is not None else None
+    adapter = contents.optimizer_state(optimizer, model) if optimizer is not None else None
     of_optimizer, state_dict = adapter.targets(plain) if adapter else ({}, {})
     generators = {}
-    if adapter and saved.ranks == peers.size:
+    if adapter and saved.ranks == peers.size and adapter.has_layout_of(plain):
         names = {piece.name for piece in files[peers.rank].pieces}
         generators = {name: tensor for name, tensor in rng.capture(peers.rank).items() if name in names}
-    target = contents.describe_all(model, state, of_optimizer, generators)
+    target = contents.describe_all(model, optimizer, state, of_optimizer, generators, to_fill=True)
     target.check_writable()
     copies = plan([file.pieces for file in files], target.pieces, peers.rank)
     if checksums:
@@ -80,6 +81,8 @@ def _check(
             verify.check_segments(verify.share_of_segments(files, peers.rank, peers.size), lanes)
 
     def fill() -> dict[str, Any]:
+        if isinstance(model, MegatronModel):
+            model.prepare_to_fill(optimizer)
         with lanes_for(budget, target.views, folder) as lanes:
             read_copies(files, copies, target, lanes)
         if adapter:

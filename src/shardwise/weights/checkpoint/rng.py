@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shardwise.weights import device
+from shardwise.weights.adapters.megatron import generators as megatron
 
 PREFIX = "rng/"
 
@@ -17,6 +18,7 @@ def capture(rank: int) -> dict[str, torch.Tensor]:
         "torch": torch.get_rng_state(),
         "python": torch.tensor(random.getstate()[1]),
         "numpy": torch.tensor([*map(int, keys), position, has_gauss, gauss], dtype=torch.float64),
+        **megatron.capture(),
     }
     if (here := device.current()) != device.HOST:
         states[here.type] = device.rng_state(here)
@@ -33,5 +35,7 @@ def reinstate(states: Mapping[str, torch.Tensor]) -> None:
             case "numpy":
                 *keys, position, has_gauss, gauss = state.tolist()
                 np.random.set_state(("MT19937", np.array(keys, np.uint32), int(position), int(has_gauss), gauss))  # noqa: NPY002
+            case name if name.startswith(megatron.PREFIX):
+                megatron.reinstate(name, state)
             case _:
                 device.set_rng_state(device.current(), state)

@@ -90,7 +90,7 @@ class Subscriber:
                 interface=interface,
                 group=group,
             )
-        self._state, self._watched = state, WatchedState(state, rename)
+        self._state, self._watched = state, WatchedState(state, rename, to_fill=True)
         self._holds: Stamp | None = None
         self._closed = False
         self._one_at_a_time = threading.RLock()  # a fetch may come from another thread
