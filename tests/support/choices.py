@@ -19,7 +19,7 @@ SAMPLINGS = [
     TOP_P,
     replace(TOP_P, temperature=1.2, max_new_tokens=5),
     replace(TOP_P, top_p=1.0, top_k=7),
-    replace(TOP_P, top_p=0.3, top_k=30, max_new_tokens=9),
+    replace(TOP_P, top_p=0.08, top_k=30, max_new_tokens=9),
     replace(TOP_P, top_p=1.0),
     replace(TOP_P, trained=False),
 ]
@@ -99,7 +99,10 @@ def check_choices(engine, model, prompt_length=20, tolerance=1e-4):
     requests = [Request(prompt if id % 2 else prompt[: -id or None], id, each) for id, each in enumerate(SAMPLINGS * 2)]
     for id, request in enumerate(requests):
         engine.add(id, request, turn=0)
-    outputs = {each.id: each for _ in range(3) for each in engine.step()}
+    outputs = {}
+    while 0 in engine.queued():
+        outputs |= {each.id: each for each in engine.step()}
+    outputs |= {each.id: each for _ in range(2) for each in engine.step()}
     begun = {id: engine.abort(id) for id in range(len(requests))[::3] if id not in outputs}
     assert any(len(each.tokens) for each in begun.values())
     sizes = []

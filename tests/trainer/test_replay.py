@@ -17,6 +17,7 @@ from shardwise.rl.records.choices import MOST_LISTED, Choices, Nuclei, NucleusLo
 from shardwise.rl.records.packing import pack
 from shardwise.rl.trainer import replay
 from shardwise.rl.trainer.entries import DatumChecker
+from shardwise.rl.trainer.fsdp.sharding import checkpoint_activations
 from shardwise.rl.workers import codec
 from tests.support import models
 from tests.support.choices import read_by, routed_as
@@ -95,8 +96,8 @@ def test_logits_may_be_split_over_ranks():
 )
 def test_routers_take_any_experts_and_still_learn(architecture, changes):
     plain = models.build(architecture, **changes)
-    model, shape = copy.deepcopy(plain).train(), routing.examine(plain)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model, shape = copy.deepcopy(plain), routing.examine(plain)
+    checkpoint_activations(model)
     tokens = torch.tensor([[4 + at * 7 % 41 for at in range(13)]])
     ranks = np.random.default_rng(0).random((13, len(shape.layers), shape.experts))
     wanted = ranks.argsort()[..., : shape.chosen]

@@ -23,7 +23,18 @@ SIZES = {"intermediate_size": 128, "moe_intermediate_size": 64, "vocab_size": 90
 BUDGET = 1 << 20
 
 
-def start_engine(folder, *, tp=1, files=None, lora=None, dtype="auto", budget=BUDGET, transport="auto", **engine_args):
+def start_engine(
+    folder,
+    *,
+    tp=1,
+    files=None,
+    lora=None,
+    dtype="auto",
+    budget=BUDGET,
+    transport="auto",
+    records_routing=False,
+    **engine_args,
+):
     import multiprocessing
 
     multiprocessing.current_process().daemon = False
@@ -33,7 +44,15 @@ def start_engine(folder, *, tp=1, files=None, lora=None, dtype="auto", budget=BU
     handler.emit = lambda record: kept.notices.append(record.getMessage())
     settings = ModelSettings(str(folder), dtype), GeneratorSettings("vllm", tp=tp, engine_args=engine_args)
     setup = GeneratorSetup(
-        *settings, LoraSettings(rank=lora), "engine", list(range(tp)), budget, 400, files=files, transport=transport
+        *settings,
+        LoraSettings(rank=lora),
+        "engine",
+        list(range(tp)),
+        budget,
+        400,
+        files=files,
+        transport=transport,
+        records_routing=records_routing,
     )
     kept.worker = GeneratorWorker(setup)
     return kept.notices

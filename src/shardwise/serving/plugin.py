@@ -36,7 +36,7 @@ class _Refusing(DummyModelLoader):  # type: ignore[misc]
 
 def _answer(worker: Any, method: str, arguments: list[Any]) -> dict[str, Any]:
     """An error is a value here: raised, it would put all of this worker's later replies out of step."""
-    from shardwise.serving import choices
+    from shardwise.serving import runner
     from shardwise.serving.loader import weights_of
     from shardwise.serving.rank import Rank
 
@@ -44,8 +44,8 @@ def _answer(worker: Any, method: str, arguments: list[Any]) -> dict[str, Any]:
         if not hasattr(worker, "shardwise_rank"):
             worker.shardwise_rank = Rank(worker.get_model(), weights_of.get(worker.get_model()), worker.rank)
         with set_current_vllm_config(worker.vllm_config):
-            if method in choices.METHODS:
-                return {"result": choices.METHODS[method](worker)}
+            if method in runner.METHODS:
+                return {"result": runner.METHODS[method](worker)}
             return {"result": msgspec.to_builtins(getattr(worker.shardwise_rank, method)(*arguments))}
     except Exception as error:
         known = error if isinstance(error, ShardwiseError) else RunError(traceback.format_exc())

@@ -75,6 +75,8 @@ class VllmEngine:
         self._asleep: set[str] = set()
         self._restricted: object = None
         self._reports_nuclei = False
+        if device.current() == device.HOST:
+            self._on_ranks("allow_prompts_in_parts")
         if self._routes and self._routes.needs_plugin:
             self._on_ranks("record_routing")
             self._routes.connect_scheduler(self._engine)

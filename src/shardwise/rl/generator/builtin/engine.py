@@ -130,7 +130,7 @@ class BuiltinEngine:
         holders = [MemoryUse(what, self._on.type, nbytes, "model.dtype=bfloat16")]
         if isinstance(self.decoder, SlotDecoder) and self.decoder.slots:
             remedy = "generator.batch, rollout.max_new_tokens"
-            holders.append(MemoryUse("slots for keys and values", self._on.type, self.decoder.slots.nbytes, remedy))
+            holders.append(MemoryUse("slots for keys and values", self._on.type, self.decoder.nbytes, remedy))
         if isinstance(self.decoder, SlotDecoder) and self.decoder.prefixes.nbytes:
             what = "keys and values of earlier turns"
             holders.append(MemoryUse(what, self._on.type, self.decoder.prefixes.nbytes, "fewer rollout.prompts"))

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from shardwise.rl.algorithms.distribution import log_distribution
 from shardwise.rl.generator.builtin import noise
 from shardwise.rl.records.arrays import Ids
-from shardwise.rl.records.choices import MOST_LISTED, Experts
+from shardwise.rl.records.choices import MOST_LISTED
 from shardwise.rl.records.requests import Request, Sampling
 
 # What is drawn for a row is a column of numbers. Only a rule that keeps nuclei gives those from SIZE on.
@@ -28,7 +28,7 @@ class Start(NamedTuple):
     request: Request
     tokens: Ids  # the prompt, and those drawn so far
     reuses: bool = False  # whether it may take keys and values that an earlier row left
-    experts: Experts | None = None  # for `remember`: those that have read its tokens, if routing is recorded
+    experts: bytearray | None = None  # to keep with its prefixes; the scheduler fills it as it learns them
 
     @property
     def drawn(self) -> int:

@@ -36,7 +36,7 @@ class Reading(NamedTuple):
     """How a decoder read the tokens of a start that it admitted."""
 
     places: Indices  # of its last tokens, among all that went through the model
-    earlier: Experts | None = None  # if it took the others from a kept prefix, the experts that came with that
+    earlier: bytearray | None = None  # if it took the others from a kept prefix, the experts that came with that
 
 
 class Decoder(Protocol):
@@ -92,7 +92,7 @@ class _Sequence:
     def start(self) -> Start:
         request = self.request
         tokens = np.concatenate([request.prompt, as_ids(self.response)]) if self.response else request.prompt
-        return Start(request, tokens, reuses=self.turn is not None)
+        return Start(request, tokens, reuses=self.turn is not None, experts=self.experts)
 
     def output(self, experts: Experts | None) -> Output:
         sampling, begun = self.request.sampling, len(self.response) - len(self.logprobs)
@@ -270,7 +270,7 @@ class Scheduler:
     def _remember(self, row: int, sequence: _Sequence) -> None:
         """Only for episodes: what comes from the cache rounds differently, and other runs must repeat bit for bit."""
         if sequence.turn is not None:
-            self.decoder.remember(row, sequence.start()._replace(experts=self._experts_of(sequence)))
+            self.decoder.remember(row, sequence.start())
 
     def _read_launched(self) -> None:
         launched, self._launched = self._launched, []
@@ -293,10 +293,10 @@ class Scheduler:
     def _note_start(self, sequence: _Sequence, reading: Reading, experts: Experts) -> None:
         """A sequence that had to leave its row is read again, but keeps the experts with which it has drawn."""
         read = experts[reading.places]
-        if reused := len(sequence.request.prompt) + len(sequence.response) - len(read):
-            assert reading.earlier is not None
-            read = np.concatenate([reading.earlier[:reused], read])
-        sequence.experts += read.tobytes()[len(sequence.experts) :]
+        reused = len(sequence.request.prompt) + len(sequence.response) - len(read)
+        earlier = (reading.earlier or bytearray())[: reused * read[0].nbytes]
+        assert len(earlier) == reused * read[0].nbytes
+        sequence.experts += (earlier + read.tobytes())[len(sequence.experts) :]
 
     def _experts_of(self, sequence: _Sequence) -> Experts | None:
         if not self._routes:

@@ -1,4 +1,4 @@
-"""Make a vLLM worker tell what a run's trainer must follow, where vLLM alone does not."""
+"""What a run needs of a vLLM worker's model runner, and vLLM alone does not do."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +34,14 @@ def record_routing(worker: Any) -> None:
     runner.sample_tokens = partial(_end_step, recorder, runner, runner.sample_tokens)
 
 
-METHODS = {method.__name__: method for method in (report_nucleus_sizes, record_routing)}
+def allow_prompts_in_parts(worker: Any) -> None:
+    """For a CPU. After a part of a prompt the first runner winds its random generator back, which only a GPU's can."""
+    if not worker.use_v2_model_runner:
+        runner = worker.model_runner
+        runner.sample_tokens = partial(_sparing_generators, runner, runner.sample_tokens)
+
+
+METHODS = {method.__name__: method for method in (report_nucleus_sizes, record_routing, allow_prompts_in_parts)}
 
 
 def _with_sizes(gather: Callable[..., Any], processed: Tensor, likeliest: int, *arguments: Any, **named: Any) -> Any:
@@ -43,6 +50,16 @@ def _with_sizes(gather: Callable[..., Any], processed: Tensor, likeliest: int, *
     if not likeliest:
         return gathered
     return gathered._replace(selected_token_ranks=-(processed > -torch.inf).sum(1))
+
+
+def _sparing_generators(runner: Any, sample: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """A row whose prompt is not yet read draws a token that is thrown away. It does so without its own generator."""
+    generators = runner.input_batch.generators
+    spared = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+    try:
+        return sample(*arguments, **named)
+    finally:
+        generators.update(spared)
 
 
 def _begin_step(recorder: Any, execute: Callable[..., Any], scheduled: Any, *arguments: Any, **named: Any) -> Any:
