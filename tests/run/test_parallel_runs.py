@@ -19,7 +19,7 @@ OFFLOADED = "trainer.offload.params=host trainer.offload.optimizer=disk trainer.
         ("qwen3_5_moe_text", {}, "trainer.ranks=2 trainer.cp=2 trainer.ep=2", "run.seed=0"),
         pytest.param(
             "gpt_oss",
-            {"num_local_experts": 2, "num_experts_per_tok": 2},  # fewer than ranks, so FSDP2 cuts each by its rows
+            {"num_local_experts": 2},  # fewer than ranks, so FSDP2 cuts each by its rows
             "trainer.ranks=4 trainer.ep=2 sync.mode=direct",
             "trainer.ranks=2 trainer.cp=2 trainer.ep=2 launch.colocate=true",
             marks=WIDE,

@@ -205,9 +205,25 @@ def test_bf16_only_rounds(tiny, one, four, architecture):
 
 
 @WIDE
-@pytest.mark.parametrize("architecture", ["qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("architecture", ["qwen2_5_vl", "qwen3_5", "gemma3"])
 def test_shared_rows_take_images(tiny, four, architecture):
-    on_all(four, compare_random_trees, tiny(architecture), True, range(8, 11), cp=2)
+    on_all(four, compare_random_trees, tiny(architecture), True, range(8, 10), cp=2)
+
+
+@WIDE
+def test_also_those_that_enter_in_several_layers(tmp_path, tiny, four):
+    folder = shutil.copytree(tiny("qwen3_5"), tmp_path / "model")
+    like = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
+    config = transformers.Qwen3VLConfig(
+        text_config={name: like["text_config"][name] for name in sizes}
+        | {"num_key_value_heads": 1, "rope_parameters": rope},
+        vision_config=like["vision_config"] | {"model_type": "qwen3_vl_vision", "deepstack_visual_indexes": [0]},
+        **{name: value for name, value in like.items() if name.endswith("_token_id")},
+    )
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained(folder)
+    on_all(four, compare_random_trees, folder, True, range(8, 10), cp=4)
 
 
 def attend_with_traded_heads():

@@ -72,10 +72,10 @@ def plain_gradient(model, vision, trajectories, advantages):
     return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}, len(prefixes)
 
 
-def compare_random_trees(folder, with_images, seeds):
+def compare_random_trees(folder, with_images, seeds, **layout):
     algorithm = AlgorithmSettings(aggregation="seq-mean-token-mean")
     learner, config = (
-        learner_for(folder, algorithm=algorithm),
+        learner_for(folder, algorithm=algorithm, **layout),
         SimpleNamespace(algorithm=algorithm, rollout=RolloutSettings()),
     )
     kind = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
