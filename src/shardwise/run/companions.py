@@ -34,14 +34,14 @@ def locate(config: Config, *, weights: bool) -> dict[str, Path]:
 
 def reward_model(config: Config) -> str | None:
     """The folder of the classifier that `reward` names, if it names just one."""
-    models = [each.removeprefix(MODEL_PREFIX) for each in config.rewards if each.startswith(MODEL_PREFIX)]
-    return str(files.locate(models[0])) if len(models) == 1 else None
+    folders = reward_folders(config, weights=True)
+    return str(folders[0]) if len(folders) == 1 else None
 
 
 def reward_folders(config: Config, *, weights: bool) -> list[Path]:
     """The folder of each classifier that a reward names."""
-    names = [config.reward] if isinstance(config.reward, str) else config.reward
-    return [files.locate(name.removeprefix("model:"), weights=weights) for name in names if name.startswith("model:")]
+    paths = [name.removeprefix(MODEL_PREFIX) for name in config.rewards if name.startswith(MODEL_PREFIX)]
+    return [files.locate(path, weights=weights) for path in paths]
 
 
 def laid_out(folder: Path, trainer: TrainerSettings) -> Companion:

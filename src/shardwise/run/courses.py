@@ -1,9 +1,9 @@
 """What a step learns from: sampled groups and their rewards, or in SFT the rows themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from shardwise.journal.journal import Journal
 from shardwise.rl.algorithms.advantages import Estimator
@@ -16,6 +16,7 @@ from shardwise.run.refit import Timed
 from shardwise.run.session import BaseSession
 from shardwise.run.update import Groups, UpdateResult, update_critic, update_policy
 
+OfGroup = TypeVar("OfGroup")
 Update = Callable[[float], UpdateResult]
 """Changes the weights, at a learning rate."""
 
@@ -61,11 +62,9 @@ class Reinforcement:
         with self._phase("advantages") if consults_models(self._config) else nullcontext():
             credit = assign_credit(self._session, batch.chosen, self._estimator, self._config)
         self._journal.add(credit.metrics)
-        by_group = {id(group): each for group, each in zip(batch.chosen, credit.advantages, strict=True)}
-        of_sampled = [by_group.get(id(group)) for group in batch.sampled]
-        self._journal.add_samples(
-            step, partial(figures.records, batch.sampled, of_sampled), self._session.tokenizer.decode
-        )
+        advantages, values = _of_sampled(batch, credit.advantages), _of_sampled(batch, credit.values)
+        records = partial(figures.records, batch.sampled, advantages, values)
+        self._journal.add_samples(step, records, self._session.tokenizer.decode)
         groups = [group.trajectories for group in batch.chosen]
         return partial(self._update, step, groups, credit)
 
@@ -101,6 +100,12 @@ class Reinforcement:
         if self._config.data.retire_after:
             found |= figures.retirement_figures(batch.retired)
         return found
+
+
+def _of_sampled(batch: StepBatch, of_chosen: Sequence[OfGroup]) -> list[OfGroup | None]:
+    """From something for each group that is trained on, or for none, the same for each sampled group or None."""
+    by_group = dict(zip(map(id, batch.chosen), of_chosen, strict=False))
+    return [by_group.get(id(group)) for group in batch.sampled]
 
 
 class Supervised:

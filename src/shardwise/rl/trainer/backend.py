@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import InputError, ShardwiseError
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.trainer.messages import BatchResult, Duty, MicroBatch, Sums
 from shardwise.weights.adapters.shard import State
 from shardwise.weights.checkpoint.adapter import AdapterFacts
+
+CLIP_EPSILON = 1e-6  # added to a gradient's norm where it is clipped, as torch does
 
 
 class BatchOutcome(NamedTuple):
@@ -92,6 +94,16 @@ class Learner(Backend, Protocol):
 
     def sketch_weights(self) -> list[float]:
         """A few numbers of the trained weights that no layout changes."""
+
+
+class ReadOnly:
+    """What a frozen back end answers when it is asked to learn."""
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
+        raise InputError("this model is frozen, so it has no gradient")
+
+    def optim_step(self, lr: float) -> float:
+        raise InputError("this model is frozen, so it has no optimizer")
 
 
 def on_the_host(outcomes: Sequence[BatchOutcome]) -> list[BatchResult]:

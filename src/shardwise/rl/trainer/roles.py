@@ -31,7 +31,7 @@ def resolve(setup: TrainerSetup, model: str) -> str:
     if model != REWARD:
         return model
     if not setup.reward_model:
-        raise InputError("there is no reward model: set reward=model:PATH")
+        raise InputError("there is no one reward model: set reward=model:PATH")
     return classifier_name(setup.reward_model)
 
 

@@ -1,7 +1,6 @@
 """The back end that computes with transformers' own models, sharded by FSDP2."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,37 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.algorithms.settings import SFT
-from shardwise.rl.trainer.backend import BatchOutcome, Holdings
+from shardwise.rl.trainer import activations
+from shardwise.rl.trainer.backend import CLIP_EPSILON, BatchOutcome, Holdings, ReadOnly
 from shardwise.rl.trainer.fsdp.mesh import build_meshes
 from shardwise.rl.trainer.fsdp.models import FrozenModel, ShardedModel, TrainedModel
 from shardwise.rl.trainer.fsdp.optimizer import StreamedAdamW
 from shardwise.rl.trainer.messages import Duty, MicroBatch, TrainerSetup
-from shardwise.weights import device
 from shardwise.weights.checkpoint.adapter import AdapterFacts
-
-_CLIP_EPSILON = 1e-6
-
-
-class ReadOnly(ABC):
-    """What a model that is only read answers when it is asked to learn."""
-
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
-        raise InputError("this model is frozen, so it has no gradient")
-
-    def optim_step(self, lr: float) -> float:
-        raise InputError("this model is frozen, so it has no optimizer")
-
-    @abstractmethod
-    def state(self) -> nn.Module: ...
-
-    def holdings(self) -> Holdings:
-        return Holdings(weights=_shards(self.state().parameters()))
 
 
 class FrozenBackend(ReadOnly):
@@ -59,6 +39,9 @@ class FrozenBackend(ReadOnly):
     def state(self) -> nn.Module:
         model: nn.Module = self.sharded.model
         return model
+
+    def holdings(self) -> Holdings:
+        return Holdings(weights=local_parts(self.sharded.model.parameters()))
 
     def count_image_tokens(self, image: bytes) -> int:
         return self.sharded.count_image_tokens(image)
@@ -134,7 +117,7 @@ class TrainedBackend(FrozenBackend):
         norm, limit = math.sqrt(self.sharded.totals(list(squares)).sum()), self._setup.optim.max_grad_norm
         if math.isfinite(norm):
             if limit and norm > limit:
-                torch._foreach_mul_(gradients, limit / (norm + _CLIP_EPSILON))
+                torch._foreach_mul_(gradients, limit / (norm + CLIP_EPSILON))
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.drop_gradient()
@@ -146,9 +129,9 @@ class TrainedBackend(FrozenBackend):
     def holdings(self) -> Holdings:
         trained, optimizer = self.sharded.parameters, self.optimizer
         return Holdings(
-            weights=_shards(self.sharded.model.parameters()),
-            trained=_shards(trained),
-            gradients=_shards(each.grad for each in trained if each.grad is not None),
+            weights=local_parts(self.sharded.model.parameters()),
+            trained=local_parts(trained),
+            gradients=local_parts(each.grad for each in trained if each.grad is not None),
             moments=list(optimizer.moments(offloaded=False)),
             offloaded_moments=list(optimizer.moments(offloaded=True)),
             buffers=[buffer for each in optimizer.buffers for buffer in each.values()],
@@ -181,7 +164,7 @@ class TrainedBackend(FrozenBackend):
     def sketch_weights(self) -> list[float]:
         """The sum of each trained parameter."""
         return self.sharded.totals(
-            [each.sum(dtype=torch.float64) for each in _shards(self.sharded.parameters)]
+            [each.sum(dtype=torch.float64) for each in local_parts(self.sharded.parameters)]
         ).tolist()
 
     def _finished_gradient(self) -> list[Tensor]:
@@ -196,7 +179,7 @@ class TrainedBackend(FrozenBackend):
         if settings.replicas > 1 and settings.offload.params == "none":
             self.sharded.model.set_requires_all_reduce(micro_batch.last)
         distribution = MODELS_OWN if loss.name == SFT else self._distribution
-        with saved_tensors_hooks(_to_host, _from_host) if settings.offload.activations == "host" else nullcontext():
+        with activations.offloading(settings.offload):
             logprobs, entropy = run(batch, distribution, train_entropy=loss.trains_entropy)
         routing = run.tally()
         try:
@@ -211,16 +194,6 @@ class TrainedBackend(FrozenBackend):
         )
 
 
-def _shards(parameters: Iterable[Any]) -> list[Tensor]:
+def local_parts(parameters: Iterable[Any]) -> list[Tensor]:
     """This rank's part of each. In the middle of a forward pass FSDP2 has put whole tensors in place of some."""
     return [getattr(parameter, "_local_tensor", parameter).detach() for parameter in parameters]
-
-
-def _to_host(activation: Tensor) -> tuple[torch.device, Tensor]:
-    """torch's `save_on_cpu` waits for each copy in 2.11. The copy back is queued behind this one."""
-    return activation.device, activation.detach().to(device.HOST, non_blocking=True)
-
-
-def _from_host(saved: tuple[torch.device, Tensor]) -> Tensor:
-    on, activation = saved
-    return activation.to(on, non_blocking=True)

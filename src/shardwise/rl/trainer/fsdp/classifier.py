@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from shardwise.rl.model.classifier import classifier_on_meta, classify
 from shardwise.rl.records.arrays import Ids, as_ids
+from shardwise.rl.trainer.backend import Holdings, ReadOnly
 from shardwise.rl.trainer.fsdp import sharding
-from shardwise.rl.trainer.fsdp.backend import ReadOnly
+from shardwise.rl.trainer.fsdp.backend import local_parts
 from shardwise.rl.trainer.fsdp.mesh import build_meshes
 from shardwise.rl.trainer.fsdp.precision import ExactParameters
 from shardwise.rl.trainer.messages import Duty, MicroBatch, ModelLimits, TrainerSetup
@@ -49,6 +50,9 @@ class ClassifierBackend(ReadOnly):
     def state(self) -> nn.Module:
         model: nn.Module = self._model
         return model
+
+    def holdings(self) -> Holdings:
+        return Holdings(weights=local_parts(self._model.parameters()))
 
     def _logits(self, batch: MicroBatch) -> Tensor:
         sequences = [entry.datum.read("tokens") for entry in batch.entries]
