@@ -28,7 +28,7 @@ SIGNATURES = {
     "BlockScaled": "weight scale block",
     "MegatronModel": "model config",
     "flat_shards": "flat shape start within",
-    "train": "config * reward tools environment rollout",
+    "train": "config * reward tools environment rollout data val loss lora callback",
     "Session": "config * reward tools environment rollout",
     "Session.restore": "self",
     "Session.rollout": "self rows function n",

@@ -213,7 +213,7 @@ def _check_file(key: str, file: str) -> None:
 
 
 def _check_function(key: str, value: str, built_in: Collection[str]) -> None:
-    if ":" not in value and value not in built_in:
+    if ":" not in value and value not in built_in and not value.startswith("<"):
         nearest = get_close_matches(value.lower(), built_in, 1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"the built-in ones are {', '.join(built_in)}"
         raise InputError(f"{key}: {value!r} is neither built in nor of the form file.py:function; {hint}")

@@ -5,7 +5,7 @@ data:
   train: train.jsonl
   val: val.jsonl
 agent:
-  environment: gate.py:Gate
+  environment: gate.py:PasswordGate
 run:
   dir: runs/environment
   steps: 10

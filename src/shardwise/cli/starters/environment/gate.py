@@ -1,7 +1,7 @@
 """An environment: each episode makes one, which opens the conversation and answers every reply."""
 
 
-class Gate:
+class PasswordGate:
     """Opens for the password, and gives a second try for half the reward."""
 
     def reset(self, row: dict[str, str]) -> str:
