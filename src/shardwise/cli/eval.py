@@ -12,8 +12,15 @@ from shardwise.errors import InputError, refuse_url
 from shardwise.journal import notices
 from shardwise.run import api
 
-# What these name is not read, and may have gone.
-_ONLY_FOR_TRAINING = ("data.train", "run.trackers", "trainer.offload.dir", "algorithm.advantage", "algorithm.loss")
+# What these name is not read, and may have gone. Each stands also for the keys that begin with it.
+_ONLY_FOR_TRAINING = (
+    "data.train",
+    "run.trackers",
+    "trainer.offload.dir",
+    "algorithm.advantage",
+    "algorithm.loss",
+    "critic.",
+)
 
 
 def add_to(commands: Any) -> None:
@@ -32,10 +39,16 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     with api.as_our_errors("shardwise eval"):
         values, trained = _read(options.settings)
+    run_values(values, trained, options.samples)
+
+
+def run_values(values: dict[str, Any], trained: Path | None, samples_file: str | None = None) -> None:
+    """Evaluate a config's model, or else the run or checkpoint `trained`, and print the figures."""
+    with api.as_our_errors("shardwise eval"):
         config = parsing.build(_for_validation(values), needs_data=False)
         if config.run.dry:
             raise InputError("run.dry is for `shardwise train`; eval always loads the model")
-        samples = _samples_file(options.samples, _validation_files(values)) if options.samples else None
+        samples = _samples_file(samples_file, _validation_files(values)) if samples_file else None
 
         from shardwise.journal.folder import encode_line, naming_failures
         from shardwise.run.evaluation import evaluate
@@ -81,7 +94,7 @@ def _for_validation(values: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in values.items():
         source, key = split_key(name)
-        if key not in _ONLY_FOR_TRAINING and (not source or values.get(f"{source}.data.val")):
+        if not key.startswith(_ONLY_FOR_TRAINING) and (not source or values.get(f"{source}.data.val")):
             kept[name] = value
     return kept
 

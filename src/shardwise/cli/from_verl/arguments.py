@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from shardwise.config.parsing import read_yaml
+from shardwise.config.parsing import read_arguments, read_yaml
 from shardwise.errors import InputError
 
 OURS = "shardwise."
@@ -44,10 +44,18 @@ class Arguments:
             raise InputError(f"{key} must be {noun}, not {value!r}")
         return value
 
-    def choice(self, key: str, default: Any, meanings: Mapping[Any, Any]) -> Any:
-        if (value := self.get(key, default=default, kind=str)) not in meanings:
-            raise InputError(f"{key}={value} is refused; shardwise has {', '.join(filter(None, meanings))}")
-        return meanings[value]
+    def choice(self, key: str, default: Any, meanings: Mapping[Any, Any], *, function_key: str | None = None) -> Any:
+        """What the key's value means. Another is refused, unless our `function_key` is given to stand in for it."""
+        if (value := self.get(key, default=default, kind=str)) in meanings:
+            return meanings[value]
+        if function_key and self.ours(function_key):
+            return None
+        hint = f". Or write it as a function, and pass {OURS}{function_key}=file.py:function" if function_key else ""
+        raise InputError(f"{key}={value} is refused; shardwise has {', '.join(filter(None, meanings))}{hint}")
+
+    def ours(self, key: str) -> Any:
+        """The value that one of our own keys is given, or None."""
+        return read_arguments(self.native).get(key)
 
     def under(self, *prefixes: str) -> dict[str, Any]:
         """A free mapping."""
