@@ -108,6 +108,9 @@ def build_stages(folder, layout, dtype=torch.float32, **changes):
         "pipeline_model_parallel_size": layout.pp,
         "virtual_pipeline_model_parallel_size": layout.virtual,
         "expert_model_parallel_size": layout.ep,
+        # Batched, virtual stages on two ranks would mix up what is sent forward and what is sent back.
+        "overlap_p2p_comm": bool(layout.virtual),
+        "batch_p2p_comm": not layout.virtual,
     }
     config = TransformerConfig(**settings | changes)
     stages = [
