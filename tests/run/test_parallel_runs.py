@@ -42,7 +42,7 @@ def test_it_is_the_run_of_one_rank_also_when_resumed_on_another_layout(
     assert runs.main(["export", tmp_path / "run", tmp_path / "out"]).code == 0
     load(trained := models.on_meta(runs.model), tmp_path / "run" / "checkpoints" / "step-2")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert torch.equal(models.logits(exported), models.logits(trained))
+    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
     runs.train("run", "algorithm.kl_coef=0.05", *then.split())
     assert_close_runs(runs, "run", "plain")
 
