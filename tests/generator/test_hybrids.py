@@ -1,19 +1,23 @@
 """Slots with rings and recurrent states: every reply has the log-probabilities that transformers gives it alone."""
 
 import random
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 from msgspec.structs import replace
 
+from shardwise.errors import InputError
 from shardwise.rl.generator.builtin.scheduler import Room
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.generator.builtin.slots import SPARE_TOKENS
 from shardwise.rl.generator.settings import WeightFiles
+from shardwise.rl.model.vision import Vision
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.requests import Request, Sampling
 from tests.generator.test_scheduler import ENDLESS, count_prompt_tokens, next_turn, random_tokens, scheduler_for
 from tests.generator.test_step import decoder_for, worker_for
+from tests.model.test_mixing import with_flash_attention
 from tests.support import models
 from tests.support.episodes_with_images import check_turns_with_images
 from tests.support.hybrids import HYBRIDS, in_small_pieces
@@ -70,8 +74,8 @@ def test_a_layer_with_a_window_or_a_state_holds_no_more_for_a_longer_context():
         assert bytes_of_a_row(architecture, 2000) - bytes_of_a_row(architecture, 1000) == 1000 * a_token_of_a_layer
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5", "gemma3"])
-def test_turns_with_images(tiny, architecture):
+@pytest.mark.parametrize(("architecture", "kernel"), [("qwen3_5", False), ("gemma3", False), ("gemma3", True)])
+def test_turns_with_images(tiny, architecture, kernel):
     engine, read_prompts, images = (
         worker_for(tiny(architecture), files=WeightFiles())._engine,
         SlotDecoder._read_prompts,
@@ -82,6 +86,15 @@ def test_turns_with_images(tiny, architecture):
         images.append(len(row.images))
         return read_prompts(decoder, row, *rest)
 
-    with mock.patch.object(SlotDecoder, "_read_prompts", counting):
+    with mock.patch.object(SlotDecoder, "_read_prompts", counting), with_flash_attention() if kernel else nullcontext():
         check_turns_with_images(engine, tiny(architecture), 1e-4)
     assert images == [0, 1, 0, 2, 3]
+
+
+def test_gemma_3_refuses_image_tokens_without_an_image_and_images_for_vllm(tiny):
+    vision = Vision(tiny("gemma3"), {})
+    for token in ("<start_of_image>", "<image_soft_token>"):
+        with pytest.raises(ValueError, match=f"image token {token}, but no image"):
+            vision.expand(f"a{token}", [])
+    with pytest.raises(InputError, match=r"line 1: a gemma3 model's images need generator\.engine=builtin"):
+        vision.check_for_vllm("line 1")

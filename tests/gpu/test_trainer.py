@@ -104,6 +104,24 @@ def test_the_shortcuts_stay_on_and_the_gradient_is_the_plain_one(
     assert "going on without" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("gemma3_text", {}),
+        ("gemma2", {}),
+        ("gpt_oss", {"num_experts_per_tok": 3}),  # all of them, or rounding would choose others
+        ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    ],
+)
+def test_hybrids_keep_their_kernels_and_have_the_plain_gradient(tiny, on, one_rank, architecture, changes, caplog):
+    """A recurrent model has its kernels only where flash-linear-attention and causal-conv1d are installed."""
+    folder = tiny(architecture, **changes)
+    learner, wanted = learner_for(folder, "bfloat16"), plain_gradient(folder, BATCH, 0.0)
+    assert error(gradient_of(learner), torch.cat([wanted[name].flatten() for name in sorted(wanted)])) < 0.1
+    assert learner.sharded.forward.obstacle is None
+    assert [each for each in caplog.messages if "going on without" in each and "No module named" not in each] == []
+
+
 def test_the_host_does_not_wait_for_the_device_between_micro_batches(tiny, on, one_rank):
     algorithm = AlgorithmSettings(loss="gspo", kl_coef=0.1, importance="sequence", epochs=2)
     learner = learner_for(tiny("qwen2"), "auto", algorithm)

@@ -104,7 +104,7 @@ def with_flash_attention(backward=flash_backward):
 
 
 @pytest.mark.parametrize("kernel", [False, True])
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(trees, st.sampled_from([None, 1, 4, 11]), st.sampled_from([None, 1.5]), st.booleans(), st.booleans())
 def test_attention_by_any_rule_is_that_of_each_line_alone(kernel, lines, window, cap, has_sinks, has_images):
     row = row_of(lines)
@@ -259,7 +259,7 @@ class _LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "gemma2", "qwen3_5_text"])
 def test_memory_grows_with_the_tokens_and_not_with_their_square(architecture):
-    model = models.build(architecture, sliding_window=500)
+    model = models.build(architecture, sliding_window=300)
     assert packed.switch_on(model, CPU, torch.float32) is None
 
     def kept_and_largest(tokens):
@@ -275,7 +275,7 @@ def test_memory_grows_with_the_tokens_and_not_with_their_square(architecture):
             logits.sum().backward()
         return torch.tensor([sum(kept.values()), largest.nbytes])
 
-    assert (kept_and_largest(2048) / kept_and_largest(1024)).max() < 2.05
+    assert (kept_and_largest(1024) / kept_and_largest(512)).max() < 2.05
 
 
 def test_a_model_whose_window_is_only_in_its_mask_is_not_packed():

@@ -82,6 +82,22 @@ def test_it_syncs_resumes_and_exports(runs):
     assert (runs.root / "out" / "preprocessor_config.json").exists()
 
 
+@pytest.mark.parametrize("architecture", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.all_pairs)])
+def test_a_hybrid_trains_on_images_as_it_sampled_them(runs, tiny, architecture):
+    runs.train("run", *SETTINGS, "run.steps=2", f"model.path={tiny(architecture)}")
+    for line in runs.lines("run"):
+        assert line["logprob_gap"] < 1e-5 < line["grad_norm"]
+
+
+@pytest.mark.all_pairs
+@pytest.mark.parametrize(
+    ("architecture", "setting"), [("qwen3_5", "model.dtype=bfloat16"), ("gemma3", "trainer.ranks=2")]
+)
+def test_check_passes_with_images_on_a_hybrid(runs, tiny, architecture, setting):
+    outcome = runs.main(["check", *runs.arguments("run", *SETTINGS, setting, f"model.path={tiny(architecture)}")[1:]])
+    assert {line[:4] for line in outcome.out.splitlines()} == {"pass"}, outcome.out + outcome.err
+
+
 def test_check_passes_with_images(runs):
     outcome = runs.main(["check", *runs.arguments("run", *SETTINGS)[1:]])
     assert [line[:4] for line in outcome.out.splitlines()] == ["pass"] * 6, outcome.err

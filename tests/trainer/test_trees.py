@@ -112,9 +112,8 @@ def compare_in_small_pieces(*arguments):
         ("llama", 1, range(20)),
         ("qwen2_5_vl", 1, range(8)),
         ("qwen2_5_vl", 2, range(8, 11)),
-        ("qwen3_5", 1, range(4)),
-        ("gemma3", 2, range(4)),
-        *((architecture, 1, range(4)) for architecture in HYBRIDS),
+        *((architecture, 1, range(2)) for architecture in ("qwen3_5", "gemma3", "qwen3_next", "gpt_oss", "gemma2")),
+        *(pytest.param(name, 2, range(2, 6), marks=pytest.mark.all_pairs) for name in (*HYBRIDS, "qwen3_5", "gemma3")),
     ],
 )
 def test_the_gradient_of_random_trees(tiny, architecture, ranks, seeds):

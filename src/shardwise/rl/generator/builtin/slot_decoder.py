@@ -51,6 +51,9 @@ class SlotDecoder:
         self._model, self._vision, self._on, self.rotary = model, vision, model.device, rotary
         self._memory, self._longest = memory, longest
         self._layers, self._recurrent = layers_of(model, self._on)
+        self._state_bytes = bytes_a_row(self._recurrent)
+        hidden_size = model.config.get_text_config().hidden_size
+        self._activations = _ACTIVATIONS_A_TOKEN * hidden_size * model.dtype.itemsize  # bytes
         self._lengths: list[int] = []  # the host's copy
         self._kinds: list[int] = []  # the numbers of their rules; likewise
         self._rules = DrawRules()
@@ -94,7 +97,8 @@ class SlotDecoder:
 
     def takes(self, joining: list[Start], start: Start) -> bool:
         distinct = {each.tokens.tobytes(): len(each.tokens) for each in (*joining, start)}
-        return not joining or sum(distinct.values()) <= _PREFILL_TOKENS
+        for_states = len(distinct) * self._state_bytes // self._activations  # each may leave a copy to keep
+        return not joining or sum(distinct.values()) + for_states <= _PREFILL_TOKENS
 
     def admit(self, starts: list[Start]) -> Tensor:
         known = [self._find(start) for start in starts]
@@ -304,14 +308,14 @@ class SlotDecoder:
 
     def _divide_memory(self, tokens: int) -> tuple[int, int]:
         """How many slots fit, and the bytes for prefixes. At least 1: if that is too many, the allocation says so."""
-        a_slot = sum(layer.bytes_for(tokens) for layer in self._layers) + bytes_a_row(self._recurrent)
+        a_slot = sum(layer.bytes_for(tokens) for layer in self._layers) + self._state_bytes
         if self._on == device.HOST:  # only what is used takes memory, and the batch must not depend on other programs
             total = psutil.virtual_memory().total
             for_slots = total // 2 if self._keeps_prefixes else total  # long contexts fill theirs from the start
             return max(1, for_slots // a_slot), int(total * _PREFIXES_OF_A_HOST)
         device.return_freed_memory()
         config = self._model.config.get_text_config()
-        prefill = max(tokens, _PREFILL_TOKENS) * _ACTIVATIONS_A_TOKEN * config.hidden_size * self._model.dtype.itemsize
+        prefill = max(tokens, _PREFILL_TOKENS) * self._activations
         a_row = a_slot + config.vocab_size * _SAMPLING_BYTES_AN_ID
         free = device.free_bytes(self._on) + self.prefixes.nbytes
         if self._memory is not None:
