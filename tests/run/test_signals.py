@@ -2,7 +2,7 @@
 
 import shutil
 import signal
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -10,11 +10,13 @@ import torch
 import transformers
 
 import shardwise
+from shardwise.rl.trainer.worker import TrainerWorker
 from shardwise.weights.checkpoint.commit import DiskCommit
 from tests.run.test_layouts import assert_close_runs
 from tests.run.test_resume import assert_same, signal_everyone_in
 from tests.run.test_session import config_of, in_a_driver
 from tests.support import models, real_verl
+from tests.support.runs import Runs
 from tests.support.store import prepare_driver
 
 PPO = ("algorithm.advantage=gae", "algorithm.gamma=0.9", "algorithm.lam=0.8", "critic.lr=3e-3")
@@ -77,12 +79,32 @@ def verls_advantages(runs, step, estimator, kl_reward, gamma):
     return core.get_adv_estimator_fn(estimator)(**arguments)[0]
 
 
+def note_who_stays(file):
+    """Have the trainer write down which models still hold memory once its weights are parked."""
+    park = TrainerWorker.park
+
+    @wraps(park)
+    def noting(worker, part, *arguments):
+        park(worker, part, *arguments)
+        held = {name: each.holdings() for name, each in (worker._learners | worker._frozen).items()}
+        tensors = {name: (*each.weights, *each.moments) for name, each in held.items()}
+        stays = {name: any(each.untyped_storage().nbytes() for each in own) for name, own in tensors.items()}
+        if part == "params":
+            file.write_text(" ".join(f"{name}={stays[name]}" for name in sorted(stays)))
+
+    TrainerWorker.park = noting
+
+
 def test_forking_agents_get_verls_advantages_and_the_teachers_term(runs, teacher):
     (runs.root / "agent.py").write_text(FORKING)
     settings = [*PPO, "critic.warmup=1", "algorithm.kl_reward=0.7", "algorithm.kl_reward_estimator=k3"]
     settings += [f"teacher.path={teacher}", "teacher.coef=0.3", "teacher.clip=1", f"data.val={runs.data}"]
     settings += [f"agent.rollout={runs.root}/agent.py:forking", "trainer.micro_batch_tokens=200"]
-    outcome = runs.train("run", *settings, "run.memory_snapshot=true")
+    settings += ["run.memory_snapshot=true", "launch.colocate=true"]
+    outcome = runs.attempt("run", *settings, prepare=partial(note_who_stays, runs.root / "stays"))
+    assert outcome.code == 0, outcome.err
+    # The generator reads the policy's own weights.
+    assert (runs.root / "stays").read_text() == "critic=False policy=True reference=False teacher=False"
     lines, records = runs.lines("run"), runs.lines("run", "samples/step-3.jsonl")
     assert ["grad_norm" in line for line in lines] == [False, True, True]
     assert lines[1]["kl_reward"] < 1e-9 and lines[0]["critic/value"] == pytest.approx(0, abs=1e-6)
@@ -179,6 +201,27 @@ def test_a_sessions_critic_is_made_at_its_first_use_and_restored(runs):
     config = config_of(runs, "run", "critic.lr=2e-3")
     (zeros, saved), (restored, _) = (in_a_driver(runs, fit_values, config) for _ in range(2))
     assert zeros == [0] * 4 and restored == saved and saved[:2] == [0, 0] and min(saved[2:]) > 0.01
+
+
+@pytest.mark.all_pairs
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", "model.dtype=bfloat16 trainer.ranks=2 rollout.ahead=1"),
+        ("llama", "rollout.top_p=0.8 algorithm.mask_truncated=true algorithm.epochs=2 rollout.max_new_tokens=30"),
+        ("qwen3_moe", "trainer.replay_routing=true algorithm.loss=gspo"),
+    ],
+)
+def test_they_combine_with_the_other_features_and_commands(tmp_path, tiny, architecture, settings):
+    """The teacher is the model itself, so at first it has nothing to teach."""
+    runs = Runs(tmp_path, tiny(architecture))
+    chosen = [*PPO, f"teacher.path={runs.model}", "algorithm.kl_reward=0.1", f"data.val={runs.data}", *settings.split()]
+    runs.train("run", *chosen)
+    first, *_, last = runs.lines("run")
+    assert abs(first["teacher/kl"]) < (0.02 if "bfloat16" in settings else 1e-5) and last["critic/value"] != 0
+    for command in (["export", tmp_path / "run", tmp_path / "out"], ["eval", tmp_path / "run"]):
+        assert runs.main(command).code == 0
+    assert "teacher" in runs.main(["plan", *runs.arguments("run", *chosen)[1:]]).out
 
 
 def test_a_teacher_or_critic_that_does_not_fit_is_refused_before_any_worker(runs, teacher, tiny):

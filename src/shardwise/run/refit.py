@@ -211,7 +211,8 @@ class ColocatedRefit(Refit):
         self._park_params()
 
     def _park_params(self) -> None:
-        if self._shares:  # the generator samples from them
+        if self._shares:  # the generator samples from the policy's
+            self._trainer.park("params", policy=False)
             return
         if self._direct:
             self._pushed = _NO_VERSION

@@ -173,8 +173,9 @@ class Trainer:
         norm = self._on_all(TrainerWorker.optim_step, model, float(lr))[0]
         return StepResult(norm, skipped=not math.isfinite(norm))
 
-    def park(self, part: Part) -> None:
-        self._on_all(TrainerWorker.park, part)
+    def park(self, part: Part, *, policy: bool = True) -> None:
+        """Take that part of every model off the device; without `policy`, of every other model."""
+        self._on_all(TrainerWorker.park, part, policy)
 
     def unpark(self, part: Part) -> None:
         self._on_all(TrainerWorker.unpark, part)

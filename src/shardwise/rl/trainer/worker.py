@@ -211,9 +211,10 @@ class TrainerWorker:
     def drop_gradient(self, model: str) -> None:
         self._learners[model].drop_gradient()
 
-    def park(self, part: Part) -> None:
+    def park(self, part: Part, policy: bool) -> None:
         """Take a part off the device. What an offload keeps off it anyway stays where it is."""
-        held = {model: self._backend(model).holdings() for model in (*self._learners, *self._frozen)}
+        models = [model for model in (*self._learners, *self._frozen) if policy or model != POLICY]
+        held = {model: self._backend(model).holdings() for model in models}
         on_device = [each for model, each in held.items() if self._tier_of(model) == "none"]
         if part == "optimizer":
             self._parking[part].park([moment for each in held.values() for moment in each.moments])
