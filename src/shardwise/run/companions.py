@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from shardwise.config.sections import Config
+from shardwise.config.sources import sources_of
 from shardwise.errors import InputError
 from shardwise.rl.model import audit, files, value_head
 from shardwise.rl.model.build import on_meta
@@ -39,8 +40,9 @@ def reward_model(config: Config) -> str | None:
 
 
 def reward_folders(config: Config, *, weights: bool) -> list[Path]:
-    """The folder of each classifier that a reward names."""
-    paths = [name.removeprefix(MODEL_PREFIX) for name in config.rewards if name.startswith(MODEL_PREFIX)]
+    """The folder of each classifier that the run's rewards name, or those of a source."""
+    names = dict.fromkeys(name for source in sources_of(config).values() for name in source.config.rewards)
+    paths = [name.removeprefix(MODEL_PREFIX) for name in names if name.startswith(MODEL_PREFIX)]
     return [files.locate(path, weights=weights) for path in paths]
 
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from shardwise.run.footprint.layouts import Layouts
-from shardwise.run.footprint.outline import Entry
+from shardwise.run.footprint.outline import ModelTensor
 from shardwise.weights.layout import Box, Directory, Holding, plan
 
 MOST_LAYERS_PLANNED = 8  # of a deeper model, one layer is planned for all that are like it
@@ -51,15 +51,15 @@ def forecast_traffic(layouts: Layouts) -> Traffic:
     return Traffic(links, held, model_bytes, config.trainer.ranks)
 
 
-def directory_of(layouts: Layouts, entries: list[Entry]) -> Directory:
+def directory_of(layouts: Layouts, entries: list[ModelTensor]) -> Directory:
     """What the trainer's ranks would publish of these tensors."""
     direct, ranks = layouts.config.sync.mode == "direct", range(layouts.config.trainer.ranks)
     return Directory.of(layouts.trainer.published(rank, entries, direct=direct) for rank in ranks)
 
 
-def _by_repetitions(layouts: Layouts, synced: list[Entry]) -> dict[int, list[Entry]]:
+def _by_repetitions(layouts: Layouts, synced: list[ModelTensor]) -> dict[int, list[ModelTensor]]:
     """One tensor of each kind, by how many it stands for."""
-    alike: dict[object, list[Entry]] = defaultdict(list)
+    alike: dict[object, list[ModelTensor]] = defaultdict(list)
     for entry in synced:
         kind: object = entry.key
         if entry.layer is not None:

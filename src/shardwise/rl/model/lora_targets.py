@@ -12,14 +12,14 @@ from shardwise.weights.adapters import experts
 ALL_LINEAR, PEFT_DEFAULT, EXPERTS = "all-linear", "peft-default", "experts"
 
 
-class Targets(NamedTuple):
+class AdaptedLayers(NamedTuple):
     """All by the paths of modules, in the model's order."""
 
     linear: list[str]
     experts: dict[str, list[str]]  # with the names of the stacked matrices that are adapted
 
 
-def find_targets(model: Any, names: list[str]) -> Targets:
+def find_targets(model: Any, names: list[str]) -> AdaptedLayers:
     """Only the language model's blocks are looked at. With no names: their linear layers, but no stacked experts."""
     inside = {module for block in blocks(model) for module in block.modules()}
     modules = {path: module for path, module in model.named_modules() if module in inside}
@@ -40,7 +40,7 @@ def find_targets(model: Any, names: list[str]) -> Targets:
             raise InputError(f"lora.targets: the model's blocks have no linear layer {name!r}, only {', '.join(known)}")
         chosen.update(found)
 
-    targets = Targets([path for path in linear if path in chosen], {})
+    targets = AdaptedLayers([path for path in linear if path in chosen], {})
     for path, _, matrix in (name.rpartition(".") for name in stacked if name in chosen):
         if not can_be_adapted(modules[path]):
             raise InputError(

@@ -19,7 +19,7 @@ from shardwise.rl.records.arrays import Ids, as_ids
 from shardwise.rl.rewards.scorer import RewardFailedError
 from shardwise.rl.rewards.settings import MODEL_PREFIX
 from shardwise.rl.rewards.trl import with_arguments_as_objects
-from shardwise.weights.checkpoint import safetensors
+from shardwise.weights.checkpoint import quantised, safetensors
 
 _TRIED_AT_THE_START = 1024  # rows
 _FEWEST_TOKENS = 2
@@ -105,8 +105,7 @@ def _read_config(folder: Path) -> Any:
         raise InputError(f"{folder} holds a {config.architectures[0]}, and not a classifier of sequences")
     if config.num_labels != 1:
         raise InputError(f"the classifier in {folder} has {config.num_labels} labels, and a reward model has one")
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{folder} is quantised; take the model's bf16 release")
+    quantised.refuse_other_methods(folder)
     return config
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shardwise.rl.generator.settings import GeneratorSettings
 from shardwise.rl.model.build import cache_bytes_a_token
-from shardwise.run.footprint.outline import Entry, Outline
+from shardwise.run.footprint.outline import ModelTensor, Outline
 from shardwise.run.footprint.trainer_layouts import FP32, apart, chunk
 from shardwise.weights.layout import Box, Piece
 
@@ -28,7 +28,7 @@ class GeneratorLayout:
         """In one replica. vLLM takes its adapters through one."""
         return 1 if self._outline.adapters else self._tp
 
-    def pulled(self, rank: int, entries: Iterable[Entry]) -> list[Piece]:
+    def pulled(self, rank: int, entries: Iterable[ModelTensor]) -> list[Piece]:
         """What a reader asks for of these tensors, with experts apart."""
         if self.readers == 1:
             return [piece for entry in entries for piece in apart(entry.whole)]
@@ -57,7 +57,7 @@ class GeneratorLayout:
 
         Returns its size as it arrives, for which the room is kept, and as it has been quantised.
         """
-        layers: dict[object, list[Entry]] = {}
+        layers: dict[object, list[ModelTensor]] = {}
         for entry in filter(self._is_quantised, self._outline.entries):
             *parent, module, _ = entry.whole.name.split(".")
             # It joins those that read the same input, and has all of a layer's experts in one module.
@@ -65,24 +65,24 @@ class GeneratorLayout:
         sizes = [(sum(map(self._plain_bytes, each)), sum(map(self._stored_bytes, each))) for each in layers.values()]
         return max(sizes, default=(0, 0))
 
-    def _stored_bytes(self, entry: Entry) -> int:
+    def _stored_bytes(self, entry: ModelTensor) -> int:
         if not self._is_quantised(entry):
             return self._plain_bytes(entry)
         return self._plain_bytes(entry) // entry.whole.itemsize // (2 if "4" in self._quantisation else 1)
 
-    def _plain_bytes(self, entry: Entry) -> int:
+    def _plain_bytes(self, entry: ModelTensor) -> int:
         if self._outline.adapters and entry.is_synced:
             return entry.whole.nbytes
         numbers = self._experts_of(entry, 0)
         return len(numbers) * sum(piece.nbytes for piece in self._pieces(entry, 0, numbers[:1]))
 
-    def _is_quantised(self, entry: Entry) -> bool:
+    def _is_quantised(self, entry: ModelTensor) -> bool:
         """The projections of the blocks are. Embeddings, routers and adapters are not."""
         is_projection = entry.is_stacked or (len(entry.whole.shape) == 2 and "proj" in entry.whole.name)
         is_adapter = self._outline.adapters and entry.is_synced
         return bool(self._quantisation) and entry.layer is not None and is_projection and not is_adapter
 
-    def _experts_of(self, entry: Entry, rank: int) -> range:
+    def _experts_of(self, entry: ModelTensor, rank: int) -> range:
         """The numbers of those that the rank has any of. A tensor that is no stack counts as one."""
         if not entry.is_stacked:
             return range(1)
@@ -91,7 +91,7 @@ class GeneratorLayout:
         each, spare = divmod(entry.whole.shape[0], self._tp)
         return range(start := rank * each + min(rank, spare), start + each + (rank < spare))
 
-    def _pieces(self, entry: Entry, rank: int, numbers: range) -> list[Piece]:
+    def _pieces(self, entry: ModelTensor, rank: int, numbers: range) -> list[Piece]:
         pieces = [entry.whole]
         if entry.is_stacked:
             pieces = apart(replace(entry.whole, box=entry.whole.box.with_range(0, numbers.start, numbers.stop)))

@@ -24,7 +24,7 @@ from shardwise.weights.checkpoint import quantised
 from shardwise.weights.layout import Box, Piece
 
 
-class Entry(NamedTuple):
+class ModelTensor(NamedTuple):
     """A parameter or a stored buffer."""
 
     key: str  # in the model that the trainer holds
@@ -47,19 +47,19 @@ class Outline:
         self.layers = len(layers)
         layer_of = {id(each): at for at, layer in enumerate(layers) for each in stored_tensors(layer).values()}
         synced = {id(each): name for name, each in reversed(stored_tensors(adapters or model).items())}
-        entries: dict[int, Entry] = {}
+        entries: dict[int, ModelTensor] = {}
         for key, tensor in stored_tensors(model).items():
             name, shape = synced.get(id(tensor), unadapted(key)), tuple(tensor.shape)
             whole = Piece((name,), shape, Box.whole(shape), device.dtype_name(tensor.dtype))
             is_parameter = isinstance(tensor, torch.nn.Parameter)
-            entry = Entry(
+            entry = ModelTensor(
                 key, whole, layer_of.get(id(tensor)), is_parameter, tensor.requires_grad, id(tensor) in synced
             )
             entries.setdefault(id(tensor), entry)  # a tied weight counts once
         self.entries = list(entries.values())
 
     @property
-    def parameters(self) -> list[Entry]:
+    def parameters(self) -> list[ModelTensor]:
         return [entry for entry in self.entries if entry.is_parameter]
 
 

@@ -11,7 +11,7 @@ from shardwise.rl.trainer.fsdp.division import Cut, Division
 from shardwise.rl.trainer.megatron.architecture import read_architecture
 from shardwise.rl.trainer.megatron.layout import RankLayout
 from shardwise.rl.trainer.settings import TrainerSettings
-from shardwise.run.footprint.outline import Entry, Outline
+from shardwise.run.footprint.outline import ModelTensor, Outline
 from shardwise.weights.adapters import experts
 from shardwise.weights.layout import Box, Piece
 
@@ -42,7 +42,7 @@ class TrainerLayout(Protocol):
     def stage_of(self, layer: int) -> int:
         """Layers of one kind are laid out alike if they have the same stage."""
 
-    def published(self, rank: int, entries: Sequence[Entry], *, direct: bool) -> list[Piece]:
+    def published(self, rank: int, entries: Sequence[ModelTensor], *, direct: bool) -> list[Piece]:
         """The rank's pieces of these tensors, with experts apart."""
 
 
@@ -73,7 +73,7 @@ class FsdpLayout:
     def stage_of(self, layer: int) -> int:
         return 0
 
-    def published(self, rank: int, entries: Sequence[Entry], *, direct: bool) -> list[Piece]:
+    def published(self, rank: int, entries: Sequence[ModelTensor], *, direct: bool) -> list[Piece]:
         pieces = []
         for entry in entries:
             piece = entry.whole
@@ -102,7 +102,7 @@ class MegatronLayout:
     def stage_of(self, layer: int) -> int:
         return self._stages[layer]
 
-    def published(self, rank: int, entries: Sequence[Entry], *, direct: bool) -> list[Piece]:
+    def published(self, rank: int, entries: Sequence[ModelTensor], *, direct: bool) -> list[Piece]:
         """Always in the dtype that it computes in."""
         layout = RankLayout(self._architecture, self.settings, rank)
         wholes = self._wholes(layout, entries, layout.published_experts())
@@ -111,7 +111,7 @@ class MegatronLayout:
     def _load_of(self, rank: int, itemsize: int) -> RankLoad:
         layout = RankLayout(self._architecture, self.settings, rank)
 
-        def elements(entries: list[Entry]) -> int:
+        def elements(entries: list[ModelTensor]) -> int:
             """With one expert of each stack."""
             pieces = self._wholes(layout, entries, layout.held_experts()[:1])
             return sum(box.numel for piece in pieces if (box := layout.held(piece.name, piece.shape)))
@@ -126,7 +126,7 @@ class MegatronLayout:
         masters = updated if itemsize < FP32 else 0
         return RankLoad(held, masters, held, updated, 0, layers, passes, has_head=passes == 1)
 
-    def _wholes(self, layout: RankLayout, entries: Sequence[Entry], numbers: range) -> Iterator[Piece]:
+    def _wholes(self, layout: RankLayout, entries: Sequence[ModelTensor], numbers: range) -> Iterator[Piece]:
         """The tensors that may be on the rank's stage, with these experts of each stack."""
         stage = layout.stage
         for entry in entries:

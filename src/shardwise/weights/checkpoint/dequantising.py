@@ -16,7 +16,7 @@ _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _EXPONENT_BIAS = 127
 
 
-class Tile(NamedTuple):
+class QuantisedTile(NamedTuple):
     """Fill `target` with a box of a tensor. Both have their dimensions in the order of the stored values."""
 
     tensor: QuantisedTensor
@@ -24,7 +24,9 @@ class Tile(NamedTuple):
     target: Tensor
 
 
-def tiles_of(file: StoredFile, stored: StoredPiece, box: Box, target: Tensor, most_elements: int) -> Iterator[Tile]:
+def tiles_of(
+    file: StoredFile, stored: StoredPiece, box: Box, target: Tensor, most_elements: int
+) -> Iterator[QuantisedTile]:
     """For a box of `stored`, counted from its corner. It may be any slice or transpose of a dequantised tensor."""
     whole, tensor = file.quantised_at(stored.start)
     shape = whole.piece.shape
@@ -40,11 +42,11 @@ def tiles_of(file: StoredFile, stored: StoredPiece, box: Box, target: Tensor, mo
             each[1], each[2] = each[2], each[1]
     wanted, arranged = Box(tuple(offset), tuple(size)), target.as_strided(size, steps)
     for part in wanted.split(most_elements):
-        yield Tile(tensor, part, cut(arranged, part.within(wanted)))
+        yield QuantisedTile(tensor, part, cut(arranged, part.within(wanted)))
 
 
 @torch.inference_mode()
-def fill(tile: Tile, read: Callable[[StoredFile, Box], Tensor]) -> None:
+def fill(tile: QuantisedTile, read: Callable[[StoredFile, Box], Tensor]) -> None:
     """`read` gives a box of a file's one tensor, on the host. The product is taken in fp32, and rounded once."""
     tensor, box, target = tile
     values = _fp4_values(tensor, box, read) if tensor.is_mxfp4 else read(tensor.values, box).float()

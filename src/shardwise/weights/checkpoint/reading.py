@@ -88,7 +88,7 @@ def opened(path: Path) -> Iterator[OpenFile]:
 
 def read_copies(files: Sequence[StoredFile], copies: Iterable[Copy], target: Description, lanes: Lanes) -> None:
     by_file: dict[int, list[Read]] = defaultdict(list)
-    tiles: list[dequantising.Tile] = []
+    tiles: list[dequantising.QuantisedTile] = []
     # A lane also has its buffer and a window on the file, and the allocator keeps some of what a tile has freed.
     tile_elements = max(1, min(_MOST_TILE_BYTES, lanes.budget // (4 * lanes.count)) // dequantising.BYTES_AN_ELEMENT)
     for copy in sorted(copies, key=lambda copy: files[copy.holder].stored[copy.source].start):
