@@ -11,7 +11,7 @@ from shardwise.base.plugins import passed_from_python
 from shardwise.rl.data import values
 from shardwise.rl.data.examples import Example
 from shardwise.rl.rewards import verl
-from shardwise.rl.rewards.messages import Completion, Moment, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.messages import Completion, Moment, RewardCall, RewardRow, Score
 from shardwise.rl.rewards.scorer import Scorer
 from shardwise.rl.rewards.settings import ScoringSettings
 from shardwise.rl.rewards.worker import RewardWorker
@@ -26,7 +26,7 @@ def outcomes_of(worker, completions, row=ROW, source="sums"):
     completions = [Completion(each, np.array([7, 7, 7])) if isinstance(each, str) else each for each in completions]
     batches = [completions] if worker.form().batched else [[each] for each in completions]
     tasks = [RewardCall(at, 0, each, Moment(3, 10, 4)) for at, each in enumerate(batches)]
-    found = list(worker.score(tasks, {0: SharedRow(values.encode(row), "3", source)}))
+    found = list(worker.score(tasks, {0: RewardRow(values.encode(row), "3", source)}))
     while len(found) < len(tasks):
         found += worker.score([], {})
     return [s for each in sorted(found, key=lambda each: each.task) for s in each.scores or [each.failure]]

@@ -13,7 +13,7 @@ import pytest
 from shardwise import InputError, RunError
 from shardwise.rl.data.examples import Example
 from shardwise.rl.rewards import chat_server
-from shardwise.rl.rewards.judge import Judge
+from shardwise.rl.rewards.judge import JudgeReward
 from shardwise.rl.rewards.judge_prompt import JudgePrompt
 from shardwise.rl.rewards.scorer import RewardFailedError
 from shardwise.rl.rewards.settings import JudgeSettings, ScoringSettings
@@ -41,7 +41,7 @@ def judging(*replies, options=(), **scoring):
 
     with judge_server(answer) as server:
         settings = JudgeSettings(server.url, "big", options=dict(options))
-        with closing(Judge(settings, ScoringSettings(**scoring))) as judge:
+        with closing(JudgeReward(settings, ScoringSettings(**scoring))) as judge:
             yield judge, server.requests
 
 
@@ -150,7 +150,10 @@ def test_a_server_that_is_not_there_is_found_at_the_start_and_one_may_need_no_ke
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         settings = JudgeSettings(f"http://127.0.0.1:{deaf.getsockname()[1]}/v1", "big")
-        with closing(Judge(settings, ScoringSettings())) as judge, pytest.raises(InputError, match="cannot reach"):
+        with (
+            closing(JudgeReward(settings, ScoringSettings())) as judge,
+            pytest.raises(InputError, match="cannot reach"),
+        ):
             judge.check_reachable()
 
 

@@ -120,7 +120,7 @@ def test_a_mixture_trains_is_evaluated_and_takes_changed_data(runs, judge):
     train(runs, "whole", "run.steps=5", "data.accept_changes=true", "sources.game=null")
     later = samples(runs, "whole", [5])
     assert {line["messages"][1]["content"] for line in later} == {"new", "2+1", "3+1"}
-    counts = [each for name, each in runs.tensors("whole").items() if name.endswith("step")]
+    counts = [each for name, each in runs.tensors("whole").items() if name.startswith("optimizer/step/")]
     assert counts and all(torch.equal(each, torch.tensor(5.0)) for each in counts)
 
 
@@ -142,6 +142,19 @@ def test_a_run_whose_prompts_are_all_retired_saves_and_is_refused_before_a_model
     outcome = runs.attempt("run", *settings)
     assert outcome.code == 2 and "all 7 prompts are retired" in outcome.err
     assert not (runs.root / "scratch" / "trainer rank 0").exists()
+
+
+def test_sft_mixes_its_sources_each_with_its_own_columns_and_system_message(runs):
+    (runs.root / "other.csv").write_text("task,reply\nb,abcdefgh\n")
+    settings = (
+        f"algorithm.loss=sft sft.rows=4 run.steps=1 data.train=null sources.a.data.train={runs.data} "
+        f"sources.b.data.train={runs.root / 'other.csv'} sources.b.data.prompt_column=task "
+        "sources.b.data.answer_column=reply sources.b.data.system=own sources.a.weight=3"
+    ).split()
+    rows = [json.loads(line) for line in runs.train("run", *settings, "run.dry=true").out.splitlines()]
+    assert [row["source"] for row in rows if "own" in row["prompt"]] == ["b"]
+    runs.train("run", *settings)
+    assert runs.lines("run")[0]["tokens/trained"] == 3 * len("7.") + len("abcdefgh.")  # with each end of a turn
 
 
 def roll_out_the_sources(config):

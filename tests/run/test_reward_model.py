@@ -84,6 +84,18 @@ def test_training_validation_and_eval_get_the_logit_of_plain_transformers(runs, 
     )
 
 
+@pytest.mark.all_pairs
+def test_a_resume_scores_bit_for_bit_and_notices_another_reward_model(runs):
+    reward = f"reward=model:{save_classifier(runs.root / 'classifier')}", "checkpoint.every=2"
+    runs.train("run", *reward)
+    whole = runs.results("run")
+    (runs.root / "run" / "checkpoints" / "step-3").rename(runs.root / "step-3")
+    assert "has changed" not in runs.train("run", *reward).err
+    assert runs.results("run") == whole
+    save_classifier(runs.root / "classifier", num_hidden_layers=1)
+    assert "reward: the file of model:" in runs.train("run", *reward).err
+
+
 async def two_turns(policy, row):
     messages = [{"role": "user", "content": row["prompt"]}]
     messages += [(await policy.chat(messages)).message, {"role": "user", "content": "and?"}]

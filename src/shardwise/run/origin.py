@@ -17,12 +17,14 @@ from shardwise.errors import InputError, RunError, listed
 from shardwise.journal.checkpoints import has_checkpoints
 from shardwise.journal.folder import CONFIG, ORIGIN, RunFolder
 from shardwise.rl.model import files
+from shardwise.rl.rewards.settings import MODEL_PREFIX
 from shardwise.run import base_model, fingerprints
 
 if TYPE_CHECKING:  # which imports this module
     from shardwise.run.inputs import Inputs
 
 FORMAT_VERSION = 1
+_ITS_MODELS = " (models)"  # after a key in `Origin.watched` that may name functions too
 _MOST_TEMPLATE_BYTES = 1 << 20
 _SEEN_BY_THE_MODEL = ("data.template", "data.template_options", "data.system", "model.context", "model.image_options")
 
@@ -149,7 +151,7 @@ def of_start(inputs: "Inputs") -> Origin:
         json.loads(json.dumps(schema.flatten(config))),
         {name: _version_of(name) for name in ("shardwise", "torch", "transformers")},
         nested_fingerprints=fingerprints.of_nested_files(folder),
-        watched=fingerprints.of_watched_files(config),
+        watched=fingerprints.of_watched_files(config) | _of_other_models(config),
         commit=None if kept or Path(config.model.path).is_dir() else folder.name,
         template=read_text(Path(config.data.template), _MOST_TEMPLATE_BYTES) if own_template else None,
         kept_model=str(folder) if kept else None,
@@ -159,6 +161,20 @@ def of_start(inputs: "Inputs") -> Origin:
         validated = {name: each for name, each in before.fingerprints.items() if fingerprints.is_of_validation(name)}
         now.fingerprints = validated | now.fingerprints
     return now
+
+
+def _of_other_models(config: Config) -> dict[str, str]:
+    """By config key: the fingerprints of the teacher and the reward models. A dry run may lack their weights."""
+    paths = {"teacher.path": [config.teacher.path] if config.teacher.path else []}
+    for source in sources.sources_of(config).values():
+        if not source.name or "reward" in config.sources[source.name]:
+            named = (each for each in source.config.rewards if each.startswith(MODEL_PREFIX))
+            paths[source.key("reward") + _ITS_MODELS] = [each.removeprefix(MODEL_PREFIX) for each in named]
+    return {
+        key: "+".join(sorted(each for path in own for each in fingerprints.of_model(files.locate(path)).values()))
+        for key, own in paths.items()
+        if own and not config.run.dry
+    }
 
 
 def _version_of(package: str) -> str:
@@ -192,8 +208,9 @@ def _compare(before: Origin, now: Origin, config: Config) -> None:
     if settings:
         changes = [f"{key} from {old.get(key)!r} to {new.get(key)!r}" for key in settings]
         log.info("this resume changes %s", listed(changes, 20))
-    for key, fingerprint in now.watched.items():
-        if key not in settings and before.watched.get(key, fingerprint) != fingerprint:
+    for watched, fingerprint in now.watched.items():
+        key = watched.removesuffix(_ITS_MODELS)
+        if key not in settings and before.watched.get(watched, fingerprint) != fingerprint:
             log.warning("%s: the file of %s has changed since this run last started", key, new[key])
 
 

@@ -22,7 +22,7 @@ _KEPT_CHARACTERS, _QUOTED_CHARACTERS = 1000, 200  # from an answer's end, where 
 _CLOSING_SECONDS = 5.0
 
 
-class Judge:
+class JudgeReward:
     def __init__(self, settings: JudgeSettings, scoring: ScoringSettings) -> None:
         self.prompt = JudgePrompt(settings.prompt)
         self._scoring = scoring

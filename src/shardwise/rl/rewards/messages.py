@@ -7,7 +7,7 @@ import msgspec
 from shardwise.rl.records.arrays import Ids
 from shardwise.rl.records.results import Score
 
-__all__ = ["CallForm", "Completion", "Moment", "Outcome", "RewardCall", "Score", "SharedRow"]
+__all__ = ["CallForm", "Completion", "Moment", "Outcome", "RewardCall", "RewardRow", "Score"]
 
 
 class CallForm(msgspec.Struct, frozen=True):
@@ -16,7 +16,7 @@ class CallForm(msgspec.Struct, frozen=True):
     reads: frozenset[str] = frozenset()  # the fields of a `Completion` that it needs, beside the text
 
 
-class SharedRow(msgspec.Struct, frozen=True):
+class RewardRow(msgspec.Struct, frozen=True):
     """What the samples of a group share. A worker is sent it once."""
 
     columns: str  # encoded, so that each call gets a copy of its own

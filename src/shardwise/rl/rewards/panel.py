@@ -19,13 +19,13 @@ from shardwise.rl.rewards.scorer import RewardFailedError, Scorer
 from shardwise.rl.rewards.settings import JUDGE, MODEL_PREFIX, JudgeSettings, ScoringSettings, is_function
 
 if TYPE_CHECKING:  # most runs have neither, and need not import what they do
-    from shardwise.rl.rewards.judge import Judge
+    from shardwise.rl.rewards.judge import JudgeReward
     from shardwise.rl.rewards.model import RewardModel
 
 PutOnTray = Callable[[Path, Sequence[Ids]], Future[list[float]]]
 
 
-class Asked(NamedTuple):
+class PendingScores(NamedTuple):
     """The scores of one group, under way."""
 
     where: str
@@ -56,7 +56,7 @@ class Panel:
         self._is_list = len(rewards) > 1 or bool(scoring.weights)
         self._weights = dict(zip(rewards, scoring.weights or [1.0] * len(rewards), strict=False))
         self.models: dict[str, RewardModel] = {}
-        self.judge: Judge | None = None
+        self.judge: JudgeReward | None = None
         self._scorer: Scorer | None = None
         with ExitStack() as stack:
             if functions := list(filter(is_function, rewards)):
@@ -68,7 +68,7 @@ class Panel:
             if JUDGE in rewards:
                 from shardwise.rl.rewards import judge as judging
 
-                self.judge = stack.enter_context(closing(judging.Judge(judge, scoring)))
+                self.judge = stack.enter_context(closing(judging.JudgeReward(judge, scoring)))
             for name in (each for each in rewards if each.startswith(MODEL_PREFIX)):
                 from shardwise.rl.rewards import model
 
@@ -77,7 +77,7 @@ class Panel:
 
     def ask(
         self, example: Example, trajectories: Sequence[Trajectory], moment: Moment, put: PutOnTray, *, of_agent: bool
-    ) -> Asked:
+    ) -> PendingScores:
         """Start to score a group. Nothing has been started if this raises for a conversation."""
         sequences = {
             model: [model.tokens(each.messages, example.where) for each in trajectories]
@@ -95,11 +95,11 @@ class Panel:
             )
         judge = self.judge
         of_judge = [judge.submit(example, each.completion, each.messages) for each in trajectories] if judge else []
-        return Asked(
+        return PendingScores(
             example.where, of_functions, of_judge, [put(model.folder, own) for model, own in sequences.items()]
         )
 
-    async def scores(self, asked: Asked) -> list[Score]:
+    async def scores(self, asked: PendingScores) -> list[Score]:
         """One for each sample. If any reward fails, the others are cancelled."""
         futures: list[Future[Any]] = [*asked.of_functions, *asked.of_judge, *asked.of_models]
         await threads.all_of(futures)

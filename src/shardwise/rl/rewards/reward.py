@@ -12,7 +12,7 @@ from shardwise.rl.records import results
 from shardwise.rl.rewards import verl
 from shardwise.rl.rewards.builtin import BUILT_IN
 from shardwise.rl.rewards.forms import BuiltInCaller, Caller, Samples
-from shardwise.rl.rewards.messages import CallForm, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.messages import CallForm, RewardCall, RewardRow, Score
 from shardwise.rl.rewards.settings import ScoringSettings
 from shardwise.rl.rewards.trl import Logs
 
@@ -58,7 +58,7 @@ class Reward:
 class Scoring:
     """The calls for one task. Making it makes them; those in `awaited` must be awaited before there are scores."""
 
-    def __init__(self, reward: Reward, task: RewardCall, row: SharedRow) -> None:
+    def __init__(self, reward: Reward, task: RewardCall, row: RewardRow) -> None:
         self._reward, self._logs = reward, Logs()
         self._calls: list[tuple[str, int, Any]] = []  # the function's name, the number of samples, and its result
         for name, caller in reward.callers.items():

@@ -20,7 +20,7 @@ from shardwise.rl.data.conversations import Messages
 from shardwise.rl.data.examples import Example
 from shardwise.rl.records.arrays import Ids, as_ids
 from shardwise.rl.rewards.builtin import BUILT_IN
-from shardwise.rl.rewards.messages import Completion, Moment, Outcome, RewardCall, Score, SharedRow
+from shardwise.rl.rewards.messages import Completion, Moment, Outcome, RewardCall, RewardRow, Score
 from shardwise.rl.rewards.settings import ScoringSettings
 from shardwise.rl.rewards.worker import RewardWorker
 from shardwise.rl.workers.local import ForkedProcess, LocalProcess
@@ -49,11 +49,11 @@ class _Group:
     needs_answer: bool
 
     @cached_property
-    def row(self) -> SharedRow:
+    def row(self) -> RewardRow:
         """Encoded when a worker is about to get it, so that those that wait take no memory."""
         columns = values.encode(self.example.for_reward()) if self.needs_columns else ""
         answer = self.example.answer if self.needs_answer else None
-        return SharedRow(columns, answer if isinstance(answer, str) else None, self.example.source)
+        return RewardRow(columns, answer if isinstance(answer, str) else None, self.example.source)
 
 
 @dataclass(eq=False)

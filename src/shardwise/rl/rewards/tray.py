@@ -13,7 +13,7 @@ Classify = Callable[[dict[Path, list[Ids]]], dict[Path, list[float]]]
 """By a reward model's folder: its logit for each sequence. It may block."""
 
 
-class _Entry(NamedTuple):
+class _OnTray(NamedTuple):
     folder: Path
     sequences: Sequence[Ids]
     logits: Future[list[float]]
@@ -28,10 +28,10 @@ class Tray:
     def __init__(self, groups: int, classify: Classify, pool: threads.Pool) -> None:
         self._classify, self._pool = classify, pool
         self._open = set(range(groups))
-        self._entries: dict[int, list[_Entry]] = defaultdict(list)
+        self._entries: dict[int, list[_OnTray]] = defaultdict(list)
 
     def put(self, group: int, folder: Path, sequences: Sequence[Ids]) -> Future[list[float]]:
-        self._entries[group].append(_Entry(folder, sequences, Future()))
+        self._entries[group].append(_OnTray(folder, sequences, Future()))
         return self._entries[group][-1].logits
 
     def done_with(self, group: int) -> None:
@@ -45,7 +45,7 @@ class Tray:
         if not all(entry.logits.cancelled() for entry in entries):
             self._pool.submit(self._run, entries)
 
-    def _run(self, entries: list[_Entry]) -> None:
+    def _run(self, entries: list[_OnTray]) -> None:
         wanted: dict[Path, list[Ids]] = defaultdict(list)
         for entry in entries:
             wanted[entry.folder] += entry.sequences

@@ -7,7 +7,7 @@ from typing import Any
 from shardwise.base import plugins, threads
 from shardwise.base.text import encodable
 from shardwise.rl.records.results import BadResultError
-from shardwise.rl.rewards.messages import CallForm, Outcome, RewardCall, SharedRow
+from shardwise.rl.rewards.messages import CallForm, Outcome, RewardCall, RewardRow
 from shardwise.rl.rewards.reward import Reward, Scoring
 from shardwise.rl.rewards.settings import ScoringSettings
 
@@ -22,12 +22,12 @@ class RewardWorker:
         self._reward = Reward(rewards, settings, columns, has_company=has_company)
         self._loop = asyncio.new_event_loop()  # one for good, as a client may be bound to it
         self._under_way: set[asyncio.Task[Outcome]] = set()
-        self._rows: dict[int, SharedRow] = {}
+        self._rows: dict[int, RewardRow] = {}
 
     def form(self) -> CallForm:
         return self._reward.form
 
-    def score(self, tasks: list[RewardCall], rows: dict[int, SharedRow]) -> Iterator[Outcome]:
+    def score(self, tasks: list[RewardCall], rows: dict[int, RewardRow]) -> Iterator[Outcome]:
         """Each outcome as soon as it is known. `rows` has the tasks' rows, but for those that the tasks before had.
 
         Async calls get only a short turn. Those that have not ended go on in the next, for which no tasks are needed.
@@ -44,7 +44,7 @@ class RewardWorker:
         ended, self._under_way = self._loop.run_until_complete(turn)
         yield from (each.result() for each in ended)
 
-    def _call(self, task: RewardCall, row: SharedRow) -> Outcome:
+    def _call(self, task: RewardCall, row: RewardRow) -> Outcome:
         try:
             scoring = Scoring(self._reward, task, row)
             resolved = self._loop.run_until_complete(_all_of(scoring.awaited)) if scoring.awaited else []
@@ -52,7 +52,7 @@ class RewardWorker:
         except BaseException as error:  # such as `sys.exit` in code that the function runs
             return _failed(task, error)
 
-    async def _await(self, task: RewardCall, row: SharedRow) -> Outcome:
+    async def _await(self, task: RewardCall, row: RewardRow) -> Outcome:
         limit = asyncio.timeout(self._settings.timeout)
         try:
             async with limit:
