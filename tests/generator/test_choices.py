@@ -1,13 +1,19 @@
 """The nuclei and the experts that the built-in engine reports."""
 
+import numpy as np
 import pytest
 
 from shardwise.rl.generator.builtin.routes import RouteRecorder
 from shardwise.rl.generator.builtin.scheduler import Scheduler
+from shardwise.rl.generator.messages import Siblings
+from shardwise.rl.generator.settings import WeightFiles
 from shardwise.rl.model import routing
-from tests.generator.test_step import decoder_for
+from shardwise.rl.records.arrays import as_ids
+from shardwise.rl.records.requests import Request
+from shardwise.rl.records.trajectory import RoutedPrompt, Span, Trajectory, add_reply
+from tests.generator.test_step import decoder_for, worker_for
 from tests.support import models, replay
-from tests.support.choices import WIDE, check_choices
+from tests.support.choices import TOP_P, WIDE, check_choices, read_by
 
 
 @pytest.mark.parametrize(
@@ -26,6 +32,25 @@ def test_they_are_those_of_transformers(architecture, tokens_a_read):
     decoder = decoder_for(model)
     routes = RouteRecorder(decoder._model, routing.examine(model), 8)
     check_choices(Scheduler(decoder, models.tokenizer(), 8, tokens_a_read, routes), model)
+
+
+def test_a_reply_that_is_set_aside_has_experts_for_every_token(tiny):
+    worker = worker_for(tiny("mixtral", **WIDE), files=WeightFiles(), records_routing=True)
+    prompt = Span(None, 0, as_ids([0, 9, 17]))
+    worker.add([Siblings(Request(prompt.tokens, 0, TOP_P), {0: 0})])
+    while not worker._ended:
+        worker.resume()
+        for output in worker._engine.step() + worker._engine.step():
+            worker._take(output)
+        worker.hold("none")
+    response = worker._ended[0]
+    spans = [RoutedPrompt(prompt).before(response)]
+    add_reply(spans, 0, 0, response)
+    (datum,) = Trajectory(spans, [], None, "length").data()
+    assert [each.start for each in datum.choices] == [0, 3, 5, 7, 9, 11, 13]
+    experts = np.concatenate([each.experts for each in datum.choices])
+    np.testing.assert_array_equal(experts[1:], read_by(models.build("mixtral", **WIDE), datum.tokens[:-1])[1])
+    assert [len(each.nuclei.sizes) for each in datum.choices[1:]] == [2] * 6
 
 
 def test_with_padded_rows(monkeypatch):

@@ -56,6 +56,10 @@ def check_settings(config: Config) -> None:
         "trainer.ranks must be a multiple of trainer.ep times trainer.replicas": trainer.ranks
         % (trainer.ep * trainer.replicas),
         "trainer.cp shares packed rows, so it needs model.packing": trainer.cp > 1 and not config.model.packing,
+        "algorithm.loss=sft samples nothing, so trainer.replay_routing has nothing to replay": algorithm.loss == SFT
+        and trainer.replay_routing,
+        "trainer.replay_routing needs vLLM's prefix cache, beside which it keeps the experts": trainer.replay_routing
+        and generator.engine_args.get("enable_prefix_caching") is False,
         "generator.tp and generator.engine_args need generator.engine=vllm": generator.engine != "vllm"
         and (generator.tp > 1 or generator.engine_args),
         "sync.mode=direct moves host weights into shared memory, undoing trainer.offload.params": config.sync.mode
@@ -80,6 +84,8 @@ def check_settings(config: Config) -> None:
     _check_function("algorithm.advantage", algorithm.advantage, ADVANTAGES)
     _check_function("algorithm.loss", algorithm.loss, (*LOSSES, SFT))
     _check_sources(config)
+    if rollout.top_k == 1 or rollout.top_p == 0:
+        log.warning("rollout.top_k=1 and rollout.top_p=0 leave one token to draw, so it has no gradient")
     if rollout.n == 1 and algorithm.advantage in ("grpo", "dr_grpo") and config.reward != "none":
         log.warning("with rollout.n=1 every advantage is 0, so rewards cannot teach the model anything")
 

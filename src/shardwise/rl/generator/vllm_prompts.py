@@ -30,6 +30,7 @@ class Prompts:
     def _render(self, request: Request) -> Any:
         if not request.images:
             return self._renderer.render_cmpl([{"prompt_token_ids": request.prompt.tolist()}])[0]
+        self._vision.check_for_vllm("a request")
         processor = self._vision.processor
         image_token = processor.tokenizer.convert_tokens_to_ids(str(processor.image_token))
         images_alone = {

@@ -46,8 +46,10 @@ def check_trained(setup: TrainerSetup, model: str, loss: str | None = None) -> N
 def setup_for(setup: TrainerSetup, model: str) -> TrainerSetup:
     """The policy's setup, changed so that it describes this model instead."""
     offload = setup.trainer.offload
-    if model in (POLICY, REFERENCE):
+    if model == POLICY:
         return setup
+    if model == REFERENCE:  # under the policy's experts it would no longer be the model that the run began with
+        return replace(setup, routing=None)
     if model == CRITIC:
         critic = setup.critic or Companion(setup.model.path, setup.trainer)
         return replace(_describing(setup, critic, "none"), distribution=MODELS_OWN)  # a value follows no nucleus
