@@ -11,7 +11,7 @@ from shardwise.rl.trainer import activations
 from tests.support import megatron
 from tests.support.trainers import config_for, driven
 
-TEMPERATURE, VOCABULARY, LR = 0.7, 46, 3e-3
+TEMPERATURE, VOCABULARY, LR = 0.7, 47, 3e-3
 MEGATRON = "trainer.backend=megatron"
 SETTINGS = (
     f"rollout.temperature={TEMPERATURE} trainer.micro_batch_tokens=30 algorithm.kl_coef=0.3 algorithm.entropy_coef=0.1 "

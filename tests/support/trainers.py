@@ -104,7 +104,7 @@ def config_for(folder, *settings):
 
 
 @contextmanager
-def driven(config, launcher=_Forked):
+def driven(config, launcher=_Forked, accelerators=0):
     """A loaded `Trainer`. Its ranks are forks, so call this in a `Process`."""
     multiprocessing.current_process().daemon = False
     folder = Path(config.model.path)
@@ -112,7 +112,8 @@ def driven(config, launcher=_Forked):
     sampling = Sampling(config.rollout.temperature, 1, facts.vocabulary, facts.eos_ids, (), facts.placeholder_ids)
     with TemporaryDirectory() as scratch, closing(Workers(launcher, 120, 120)) as workers:
         config = replace(config, run=replace(config.run, dir=scratch))
-        trainer = start_trainer(workers, config, folder, place(config.trainer.ranks, 1, 1, 1, 0, False), sampling)
+        placement = place(config.trainer.ranks, 1, 1, 1, accelerators, False, oversubscribe=True)
+        trainer = start_trainer(workers, config, folder, placement, sampling)
         trainer.build()
         trainer.load()
         yield trainer

@@ -16,12 +16,12 @@ from shardwise.rl.algorithms.objective import Objective
 from shardwise.rl.algorithms.settings import SFT
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.trainer import activations
-from shardwise.rl.trainer.backend import BatchOutcome, Holdings
+from shardwise.rl.trainer.backend import BatchOutcome, Holdings, ReadOnly
 from shardwise.rl.trainer.megatron import build, sketches
 from shardwise.rl.trainer.megatron.architecture import read_architecture
 from shardwise.rl.trainer.megatron.layout import RankLayout
 from shardwise.rl.trainer.megatron.optimizer import DistributedUpdate
-from shardwise.rl.trainer.megatron.stage import PaddedBatch, Scored, Stage
+from shardwise.rl.trainer.megatron.stage import PaddedBatch, Scored, ModelStage
 from shardwise.rl.trainer.messages import Duty, MicroBatch, ModelLimits, TrainerSetup
 from shardwise.weights import device
 from shardwise.weights.adapters.megatron import MegatronModel
@@ -35,7 +35,7 @@ _Finish = Callable[[Scored], tuple[Tensor, BatchOutcome]]  # gives what the back
 log = logging.getLogger(__name__)
 
 
-class FrozenStage:
+class FrozenStage(ReadOnly):
     """A model that is only read. Stages before the last have no results, and answer with empty lists."""
 
     def __init__(self, setup: TrainerSetup, layout: RankLayout, counterpart: Any) -> None:
@@ -44,7 +44,7 @@ class FrozenStage:
         self.compute_dtype = device.compute_dtype(setup.model.dtype, device.current())
         self._config = copy.deepcopy(counterpart.config)
         self._config.tie_word_embeddings = layout.architecture.tied  # the files may hold a head of their own
-        self._stage = Stage(layout, self._config, type(counterpart.model.rotary_emb), self.compute_dtype)
+        self._stage = ModelStage(layout, self._config, type(counterpart.model.rotary_emb), self.compute_dtype)
         self._state = MegatronModel(self._wrap(self._stage.model), self._config)
 
     def load(self) -> None:
@@ -62,12 +62,6 @@ class FrozenStage:
     def forward(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
         outcomes = self._run(micro_batches, self._setup.distribution, _without_loss, backward=False)
         return [outcome.logprobs for outcome in outcomes if outcome.logprobs is not None]
-
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Objective) -> list[BatchOutcome]:
-        raise InputError("this model is frozen, so it has no gradient")
-
-    def optim_step(self, lr: float) -> float:
-        raise InputError("this model is frozen, so it has no optimizer")
 
     def state(self) -> MegatronModel:
         return self._state
@@ -165,9 +159,10 @@ class MegatronPolicy(FrozenStage):
         self.drop_gradient()
         return torch.cat([norms, products / lengths.clamp(min=1e-30)]).tolist()
 
+    @torch.no_grad()
     def sketch_weights(self) -> list[float]:
-        """The sum of each parameter."""
-        return sketches.totals(self._state, lambda weights: weights).tolist()
+        """The sum of each parameter's masters."""
+        return sketches.totals(self._state, lambda masters: masters, self.optimizer).tolist()
 
     def _wrap(self, model: Any) -> Any:
         self._update = DistributedUpdate(model, self._setup.optim, self._setup.trainer.offload)

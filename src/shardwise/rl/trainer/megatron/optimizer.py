@@ -9,10 +9,10 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from shardwise.errors import InputError
-from shardwise.rl.trainer.backend import Holdings
+from shardwise.rl.trainer.backend import CLIP_EPSILON, Holdings
 from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings
+from shardwise.weights.adapters.megatron import training
 
-_CLIP_EPSILON = 1e-6
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -27,7 +27,6 @@ class DistributedUpdate:
         buffering = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.wrapped = DistributedDataParallel(model.config, buffering, model)
         self._buffers = [*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers]
-        self._offloads = offload.optimizer == "host" and offload.optimizer_fraction > 0
         config = OptimizerConfig(
             lr=optim.lr,
             weight_decay=optim.weight_decay,
@@ -37,7 +36,7 @@ class DistributedUpdate:
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
-            optimizer_cpu_offload=self._offloads,
+            optimizer_cpu_offload=offload.optimizer == "host" and offload.optimizer_fraction > 0,
             optimizer_offload_fraction=offload.optimizer_fraction,
         )
         # With no overrides every parameter decays, as on FSDP2. By default Megatron spares norms and biases.
@@ -76,7 +75,7 @@ class DistributedUpdate:
         if math.isfinite(norm):
             gradients = [master.grad for master in self._masters()]
             if settings.max_grad_norm and norm > settings.max_grad_norm and gradients:
-                torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + _CLIP_EPSILON))
+                torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + CLIP_EPSILON))
             for group in self.optimizer.param_groups:  # a restore may have brought another run's settings
                 group.update(lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
             self.optimizer.step_with_ready_grads()
@@ -91,19 +90,16 @@ class DistributedUpdate:
         return gradient
 
     def holdings(self) -> Holdings:
-        weights, masters = [buffer.param_data for buffer in self._buffers], [each.detach() for each in self._masters()]
+        masters = self._masters()
+        weights = [buffer.param_data for buffer in self._buffers]
         if self.wrapped.config.bf16:  # or the masters are parts of the weights
             weights += masters
-        states = [state for _, state in self.optimizer.state.items()]
-        moments = [state[name] for state in states for name in _MOMENTS if name in state]
-        offloaded = [each for each in moments if self._offloads and each.is_cpu]
-        return Holdings(
-            weights=weights,
-            trained=masters,
-            gradients=[buffer.grad_data for buffer in self._buffers if self._has_gradient],
-            moments=[each for each in moments if not (self._offloads and each.is_cpu)],
-            offloaded_moments=offloaded,
-        )
+        on_device, moments, offloaded = set(masters), list[Tensor](), list[Tensor]()
+        for member in training.members(self.optimizer):  # the hybrid optimizer updates some on the host, in copies
+            place = moments if member.master in on_device else offloaded
+            place += [member.state[name] for name in _MOMENTS if name in member.state]
+        gradients = [buffer.grad_data for buffer in self._buffers if self._has_gradient]
+        return Holdings(weights, masters, gradients, moments, offloaded)
 
     def _masters(self) -> list[Any]:
         """This rank's ranges of the parameters, in fp32."""

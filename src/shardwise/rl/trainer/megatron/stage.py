@@ -38,7 +38,7 @@ class Scored(NamedTuple):
     tokens: tokens.TrainedTokens
 
 
-class Stage:
+class ModelStage:
     """It calls the parts of a `GPTModel` itself, whose own forward pass would compute every token's logits at once."""
 
     def __init__(self, layout: RankLayout, config: Any, rotary_class: Any, dtype: torch.dtype) -> None:
