@@ -91,5 +91,6 @@ def test_a_bfloat16_run_resumes_bit_for_bit_and_moves_the_planned_bytes(runs):
 @pytest.mark.all_pairs
 def test_every_check_passes(tmp_path, tiny):
     runs = Runs(tmp_path, tiny("qwen3_moe", **EVEN, num_experts=4))
-    outcome = on_megatron(runs, "run", MEGATRON, "trainer.ranks=4", "trainer.pp=2", "trainer.ep=2", command="check")
+    layout = [MEGATRON, "trainer.ranks=4", "trainer.pp=2", "trainer.ep=2"]
+    outcome = on_megatron(runs, "run", *layout, "rollout.top_p=0.8", "algorithm.mask_truncated=true", command="check")
     assert outcome.out.count("pass") == 6

@@ -73,7 +73,7 @@ def _for_a_trial(config: Config, run_dir: Path) -> Config:
         config,
         run=replace(config.run, dir=str(run_dir)),
         rollout=replace(config.rollout, ahead=0),
-        algorithm=replace(config.algorithm, mini_batches=1, epochs=1),
+        algorithm=replace(config.algorithm, mini_batches=1, epochs=1, mask_truncated=False),
         checkpoint=CheckpointSettings(),
         launch=replace(config.launch, restarts=0),
     )
@@ -209,7 +209,7 @@ class _Trial:
             return trainer.sketch_weights()
 
     def _against_transformers(self, groups: Groups, limit: float) -> verdicts.Verdict:
-        data = _data_of(groups)
+        data = [datum.with_choices(()) for datum in _data_of(groups)]  # transformers knows no nucleus
         judgement = self._judged(data)
         if judgement.obstacle:
             return verdicts.transformers_not_tried(judgement.obstacle)
