@@ -21,7 +21,7 @@ from shardwise.rl.trainer.megatron import build, sketches
 from shardwise.rl.trainer.megatron.architecture import read_architecture
 from shardwise.rl.trainer.megatron.layout import RankLayout
 from shardwise.rl.trainer.megatron.optimizer import DistributedUpdate
-from shardwise.rl.trainer.megatron.stage import PaddedBatch, Scored, ModelStage
+from shardwise.rl.trainer.megatron.stage import ModelStage, PaddedBatch, Scored
 from shardwise.rl.trainer.messages import Duty, MicroBatch, ModelLimits, TrainerSetup
 from shardwise.weights import device
 from shardwise.weights.adapters.megatron import MegatronModel
