@@ -82,8 +82,10 @@ lint: .venv/.installed-dev
 	touch $@
 
 # Megatron Core needs Python 3.12 from 0.17 on. conda-forge has that, and a build of torch for it without CUDA.
+# It imports Triton, which a CUDA build would have brought.
 $(MEGATRON_ENV)/.installed: pyproject.toml constraints.txt
 	micromamba create --yes --quiet --prefix $(abspath $(MEGATRON_ENV)) --channel conda-forge python=3.12 pip 'pytorch=2.13.0=cpu_generic*'
 	grep -E '^(hypothesis|peft|pytest|transformers)\b' constraints.txt > $(MEGATRON_ENV)/requirements.txt
+	grep '^triton==' tests/vllm/requirements.txt >> $(MEGATRON_ENV)/requirements.txt
 	$(MEGATRON_ENV)/bin/python $(PIP) --no-compile --requirement $(MEGATRON_ENV)/requirements.txt megatron-core==$(MEGATRON) --editable .
 	touch $@

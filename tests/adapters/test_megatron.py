@@ -24,19 +24,24 @@ from tests.support.megatron_loop import (
     save_tiny,
     tensors_of,
 )
-from tests.support.processes import free_address, ranks, results, run_ranks
+from tests.support.processes import free_address, kept, on_all, ranks, results, run_ranks
 
 
 def on_the_last_stage(losses_by_rank):
     return torch.tensor([loss for losses in losses_by_rank for loss in losses]).mean()
 
 
-def load_and_publish(folder, address, mode, layout):
+def build_and_load(folder, layout):
     stages, config = build_stages(folder, layout)
     for stage in stages:
         for parameter in stage.eval().parameters():
             parameter.data.fill_(torch.nan)  # as memory that was never set may be
-    load(state := MegatronModel(stages, config), folder)
+    kept.state = MegatronModel(stages, config)
+    load(kept.state, folder)
+
+
+def publish_and_compute(address, mode):
+    state, stages = kept.state, list(kept.state.stages)
     with Publisher(state, address, mode=mode) as publisher:
         collectives = dist.group.WORLD._get_sequence_number_for_group()
         with mock.patch.object(stages[0], "sharded_state_dict", side_effect=AssertionError):
@@ -66,10 +71,11 @@ def test_files_to_megatron_to_transformers(tmp_path, architecture, layout, mode)
     source = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(architecture, tmp_path))
     engine, address = models.build(architecture, 1, **SIZES | EXPERTS.get(architecture, {})), free_address()
     with ranks(layout.tp * layout.pp * layout.ep) as processes, Subscriber(engine, address) as subscriber:
+        on_all(processes, build_and_load, tmp_path, layout)
         for process in processes:
-            process.start(load_and_publish, tmp_path, address, mode, layout)
+            process.start(publish_and_compute, address, mode)
         for version in (1, 2):
-            assert subscriber.pull(version, timeout=60).bytes == sum(each.nbytes for each in source.parameters())
+            assert subscriber.pull(version, timeout=30).bytes == sum(each.nbytes for each in source.parameters())
         loss = on_the_last_stage(results(processes))
     torch.testing.assert_close(engine.state_dict(), source.state_dict(), rtol=0, atol=0)
     # A wrong description would pass the round trip too, but not this. Nor would padding that takes probability.
@@ -111,7 +117,7 @@ def test_a_push_is_one_steps_weights_while_the_gather_is_put_off(tmp_path, wrapp
         for process in processes:
             process.start(train_and_publish, tmp_path, address, wrapped)
         for step in range(2):
-            subscriber.pull(step, timeout=60)
+            subscriber.pull(step, timeout=30)
             torch.testing.assert_close(engine.state_dict(), next(plain)[0].state_dict(), rtol=0, atol=1e-4)
         results(processes)
     saved = tensors_of(tmp_path / "weights")

@@ -39,7 +39,7 @@ _LAYER_KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.+)")
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-class _Rows(NamedTuple):
+class _FusedRows(NamedTuple):
     """Rows that one of Megatron's fused tensors gives to a logical one."""
 
     name: str
@@ -138,7 +138,7 @@ def _sharded_tensors(model: Any) -> Iterator[Any]:
                 yield sharded
 
 
-def _place(sharded: Any, config: Any, shapes: Shapes) -> tuple[tuple[int, ...], Box, Sequence[_Rows]]:
+def _place(sharded: Any, config: Any, shapes: Shapes) -> tuple[tuple[int, ...], Box, Sequence[_FusedRows]]:
     """The shape of Megatron's tensor over all ranks, this rank's box of it, and what its rows are."""
     shape, offset, size = tuple(sharded.global_shape), tuple(sharded.global_offset), tuple(sharded.data.shape)
     if name := _OUTSIDE_LAYERS.get(sharded.key):
@@ -161,23 +161,23 @@ def _place(sharded: Any, config: Any, shapes: Shapes) -> tuple[tuple[int, ...], 
         return (
             shape,
             held,
-            [_Rows(name.format("gate"), rows, 0, 0, rows), _Rows(name.format("up"), rows, rows, 0, rows)],
+            [_FusedRows(name.format("gate"), rows, 0, 0, rows), _FusedRows(name.format("up"), rows, rows, 0, rows)],
         )
     raise LayoutError(f"{sharded.key} has no known name in transformers")
 
 
-def _all_rows(name: str, rows: int) -> _Rows:
-    return _Rows(name, rows, 0, 0, rows)
+def _all_rows(name: str, rows: int) -> _FusedRows:
+    return _FusedRows(name, rows, 0, 0, rows)
 
 
-def _query_groups(name: str, config: Any) -> list[_Rows]:
+def _query_groups(name: str, config: Any) -> list[_FusedRows]:
     """For each group in turn: the rows of its query heads, then of its key head, then of its value head."""
     groups, head = config.num_query_groups, config.kv_channels
     sizes = {"q": config.num_attention_heads // groups * head, "k": head, "v": head}
     bands, start = [], 0
     for group in range(groups):
         for letter, size in sizes.items():
-            bands.append(_Rows(name.format(letter), groups * size, start, group * size, size))
+            bands.append(_FusedRows(name.format(letter), groups * size, start, group * size, size))
             start += size
     return bands
 
