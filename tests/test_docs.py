@@ -42,10 +42,11 @@ def test_links_and_config_keys_exist(page):
 
 @pytest.fixture
 def clone(tmp_path, tiny):
-    """A working folder with the examples, in which the quick start's model is a tiny one."""
+    """A working folder with the examples, in which their models are tiny ones."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "HuggingFaceTB").mkdir()
     (tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct").symlink_to(tiny())
+    (tmp_path / "HuggingFaceTB" / "SmolLM2-360M-Instruct").symlink_to(tiny("qwen3"))
     return tmp_path
 
 

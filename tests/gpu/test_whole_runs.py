@@ -28,6 +28,7 @@ COMMANDS = {
     "check": ("check", ""),
     "default": ("train", "run.steps=12 rollout.n=8"),
     "parked": ("train", "sync.mode=direct launch.colocate=true launch.park=true algorithm.kl_coef=0.05"),
+    "critic-and-teacher": ("train", "algorithm.advantage=gae teacher.path={model} launch.park=true"),
     "two-ranks": ("train", f"trainer.ranks=2 launch.oversubscribe=true checkpoint.background=true {OFFLOADED}"),
     "deterministic": ("train", "run.deterministic=true launch.colocate=true launch.park=true sync.slots=host"),
     "repeated": ("python", "run.deterministic=true"),
@@ -46,7 +47,8 @@ def finished(runs):
     def run(name):
         command, settings = COMMANDS[name]
         program = ["-c", FROM_PYTHON] if command == "python" else ["-m", "shardwise"]
-        arguments = [sys.executable, *program, command, *runs.arguments(name, *settings.split())[1:]]
+        chosen = settings.format(model=runs.model).split()
+        arguments = [sys.executable, *program, command, *runs.arguments(name, *chosen)[1:]]
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}
         return subprocess.run(arguments, capture_output=True, text=True, timeout=_SECONDS_A_RUN, env=environment)
 
@@ -71,7 +73,7 @@ def test_the_default_run_says_where_it_is_and_learns(runs, finished):
     assert "time/refit/sleep" not in lines[-1]
 
 
-@pytest.mark.parametrize("name", ["default", "parked", "two-ranks"])
+@pytest.mark.parametrize("name", ["default", "parked", "critic-and-teacher", "two-ranks"])
 def test_the_generator_holds_the_trainers_weights(runs, finished, name):
     finished(name)
     assert max(line["logprob_gap"] for line in runs.lines(name)) < (0.05 if ON_GPU else 1e-4)

@@ -109,7 +109,7 @@ def test_forking_agents_get_verls_advantages_and_the_teachers_term(runs, teacher
     assert ["grad_norm" in line for line in lines] == [False, True, True]
     assert lines[1]["kl_reward"] < 1e-9 and lines[0]["critic/value"] == pytest.approx(0, abs=1e-6)
     assert [line["critic/lr"] for line in lines] == [1.5e-3, 3e-3, 3e-3] and lines[2]["forks/mean"] >= 1
-    assert all(holder in outcome.err for holder in ("critic's moments", "teacher  ", "reference model"))
+    assert all(holder in outcome.err for holder in ("critic's moments", "teacher; to lower it", "reference model"))
 
     gaps = padded(plain_logprobs(teacher, records)) - padded([sampled(record, "logprobs") for record in records])
     expected = verls_advantages(runs, 3, "gae", 0.7, 0.9) + 0.3 * gaps.clamp(-1, 1)

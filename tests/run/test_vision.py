@@ -117,3 +117,11 @@ def test_a_processor_keeps_its_stored_settings(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "Idefics3ImageProcessor"}')
     (tmp_path / "processor_config.json").write_text('{"image_seq_len": 5}')
     assert Vision(tmp_path, {}).processor.image_seq_len == 5
+
+
+@pytest.mark.all_pairs
+def test_a_teacher_and_a_critic_see_the_images(runs):
+    """A teacher that is the model itself agrees with the samples only if it does."""
+    runs.train("run", *SETTINGS, "algorithm.advantage=gae", f"teacher.path={runs.model}", "trainer.ranks=2")
+    first, *_, last = runs.lines("run")
+    assert abs(first["teacher/kl"]) < 1e-5 < abs(last["teacher/kl"]) and last["critic/value"] != 0

@@ -13,6 +13,7 @@ from shardwise.rl.generator.worker import GeneratorWorker
 from shardwise.rl.model import packed
 from shardwise.rl.trainer.worker import TrainerWorker
 from shardwise.weights import device
+from tests.run.test_reward_model import save_classifier
 from tests.simulated import accelerator
 from tests.support.processes import Process
 from tests.support.runs import Runs
@@ -77,6 +78,17 @@ def test_a_run_on_accelerators_is_the_run_on_the_cpu(runs, on_the_cpu, devices, 
     assert_same(runs.results("run"), on_the_cpu)
     last = runs.lines("run")[-1]
     assert ("time/refit/offload_params" in last, last["memory/train/device"] > 0) == ("parks" in said, True)
+
+
+@pytest.mark.all_pairs
+@pytest.mark.parametrize("settings", ["launch.park=true", f"{STREAMED} trainer.offload.teacher=host"])
+def test_a_critic_a_teacher_and_a_reward_model(runs, tiny, settings):
+    classifier = save_classifier(runs.root / "classifier")
+    signals = [*COMMON, "algorithm.advantage=gae", f"teacher.path={tiny('qwen3')}", f"reward=model:{classifier}"]
+    runs.train("cpu", *signals)
+    outcome = runs.attempt("run", *signals, *settings.split(), prepare=partial(simulate, 1))
+    assert outcome.code == 0, outcome.err
+    assert_same(runs.results("run"), runs.results("cpu"))
 
 
 def test_a_resume_and_a_background_save(runs, on_the_cpu):
