@@ -20,17 +20,15 @@ from base import judged, print_machine, print_table, print_verdicts
 from refit import BUCKET_ELEMENTS, PEER, WARM_UP, logprobs, prepare_ours, refit
 
 import shardwise
-from shardwise.rl.algorithms.distribution import MODELS_OWN
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup, WeightFiles
 from shardwise.rl.generator.vllm import VllmEngine
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.trainer.megatron.start import start_megatron
-from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.weights.distributed import open_store
 from shardwise.weights.layout import Box
 from tests.support import megatron, models
+from tests.support.backends import MEGATRON, setup_of_this_rank
 from tests.support.processes import Process, free_address, free_port, kept, on_all, ranks
-from tests.support.trainers import config_for
 
 STAGES = GENERATOR_RANKS = 2
 # SmolLM2-135M's shape, but for its nine heads, which two ranks cannot split.
@@ -41,9 +39,8 @@ HEADS = {"num_attention_heads": 10, "num_key_value_heads": 2}
 def start_trainer(folder: Path) -> None:
     sys.path += map(str, Path(__file__).parent.parent.glob(".venv/lib/*/site-packages"))
     megatron.without_cuda()
-    config = config_for(folder, "trainer.backend=megatron", f"trainer.ranks={STAGES}", f"trainer.pp={STAGES}")
-    sections = config.model, config.trainer, config.optim, config.algorithm, config.lora
-    kept.policy = start_megatron(TrainerSetup(*sections, MODELS_OWN, str(folder), 256 << 20, rank=dist.get_rank()))
+    layout = MEGATRON, f"trainer.ranks={STAGES}", f"trainer.pp={STAGES}"
+    kept.policy = start_megatron(setup_of_this_rank(folder, *layout))
     kept.model, kept.engine = kept.policy.state(), None
 
 

@@ -75,8 +75,10 @@ def test_agents_a_critic_and_a_teacher_work_beside_it(runs, tiny):
 
 
 @pytest.mark.all_pairs
-def test_a_bfloat16_run_resumes_bit_for_bit_and_moves_the_planned_bytes(runs):
-    settings = [MEGATRON, "trainer.ranks=4", "trainer.pp=2", "model.dtype=bfloat16", "launch.colocate=true"]
+def test_a_bfloat16_run_resumes_bit_for_bit_and_moves_the_planned_bytes(tmp_path, tiny):
+    runs = Runs(tmp_path, tiny("qwen3_moe", **EVEN, num_experts=4, tie_word_embeddings=True))
+    settings = [MEGATRON, "trainer.ranks=4", "trainer.pp=2", "trainer.ep=2", "model.dtype=bfloat16"]
+    settings += ["launch.colocate=true", f"data.val={runs.data}"]
     on_megatron(runs, "plain", *settings)
     on_megatron(runs, "run", *settings, "run.steps=2")
     on_megatron(runs, "run", *settings)
@@ -86,6 +88,8 @@ def test_a_bfloat16_run_resumes_bit_for_bit_and_moves_the_planned_bytes(runs):
     assert not torch.equal(weights, weights.bfloat16().float())  # the masters were saved
     planned = runs.main(["plan", "--json", *runs.arguments("run", *settings)[1:]])
     assert json.loads(planned.out)["sync_bytes"] == runs.lines("run")[0]["sync/bytes"]
+    evaluated = json.loads(runs.main(["eval", runs.root / "run"]).out)
+    assert evaluated["val/reward/mean"] == runs.lines("run", "validation.jsonl")[-1]["val/reward/mean"]
 
 
 @pytest.mark.all_pairs

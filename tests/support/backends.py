@@ -4,10 +4,13 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import torch.distributed as dist
 
+from shardwise.rl.algorithms.distribution import MODELS_OWN
 from shardwise.rl.records.choices import Choices, Nuclei
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer import activations
+from shardwise.rl.trainer.messages import TrainerSetup
 from tests.support import megatron
 from tests.support.trainers import config_for, driven
 
@@ -38,6 +41,13 @@ def some_data(seed, count=9, routing=None):
         columns = {name: rng.normal(size=length) for name in ("advantages", "bonus")}
         data.append(Datum(tokens, weights, choices=[Choices(1, nuclei, experts)], **columns))
     return data
+
+
+def setup_of_this_rank(folder, *settings):
+    """For a process that builds a back end itself."""
+    config = config_for(folder, *settings)
+    sections = config.model, config.trainer, config.optim, config.algorithm, config.lora
+    return TrainerSetup(*sections, MODELS_OWN, str(folder), 256 << 20, rank=dist.get_rank())
 
 
 def with_reference(trainer, data):

@@ -11,9 +11,12 @@ from shardwise.errors import InputError, RunError
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.megatron.architecture import read_architecture
+from shardwise.rl.trainer.megatron.layout import RankLayout
+from shardwise.rl.trainer.megatron.start import start_megatron
+from shardwise.weights.adapters.describe import describe
 from tests.support import backends, megatron, models
 from tests.support.backends import FUSSY_LOSS, LR, MEGATRON, TEMPERATURE, VOCABULARY, some_data
-from tests.support.processes import Process
+from tests.support.processes import Process, run_ranks
 from tests.support.trainers import config_for, driven
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -130,6 +133,28 @@ def test_updates_are_those_of_transformers_whatever_fails_is_skipped_or_is_parke
     assert all(map(math.isfinite, wanted))
     np.testing.assert_allclose(figures, wanted, rtol=1e-4)
     np.testing.assert_allclose(many, [[0, *logprobs]] * 40, atol=1e-3)
+
+
+def compare_with_the_forecast(folder, layout):
+    megatron.without_cuda()
+    setup = backends.setup_of_this_rank(folder, MEGATRON, *layout.split())
+    state = start_megatron(setup).state()
+    forecast = RankLayout(read_architecture(state.counterpart, None), setup.trainer, setup.rank)
+    shapes = {piece.name: piece.shape for piece in describe(dict(state.counterpart.named_parameters())).pieces}
+    for real, boxes in ((state.state_to_fill(), forecast.held), (state.logical_state(), forecast.published)):
+        counts = {name: torch.zeros(shape) for name, shape in shapes.items()}
+        for piece in describe(real).pieces:
+            counts[piece.name][piece.box.slices] += 1
+        for name, shape in shapes.items():
+            if box := boxes(name, shape):
+                counts[name][box.slices] -= 1
+        assert [name for name, count in counts.items() if count.any()] == []
+
+
+@pytest.mark.parametrize("experts", ["trainer.ep=2", rarely("trainer.ep=1")])
+def test_the_forecast_has_the_boxes_that_megatron_holds_and_publishes(tiny, experts):
+    folder = tiny("qwen3_moe", num_experts=4, num_hidden_layers=3, mlp_only_layers=[0], tie_word_embeddings=True)
+    run_ranks(4, compare_with_the_forecast, folder, f"trainer.ranks=4 trainer.tp=2 trainer.pp=2 {experts}")
 
 
 @pytest.mark.parametrize(

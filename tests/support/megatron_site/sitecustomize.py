@@ -7,6 +7,8 @@ from pathlib import Path
 
 class _AfterMegatron:
     def find_spec(self, name, *_):
+        if name == "shardwise.rl.trainer.megatron.start":  # which asks for CUDA before it imports Megatron
+            importlib.import_module("megatron.core")
         if name != "megatron.core":
             return None
         sys.meta_path.remove(self)

@@ -88,6 +88,7 @@ class FrozenStage(ReadOnly):
                 outcomes.append(outcome._replace(computed=batch.computed))
             return output, _as_it_is
 
+        stage.routing.begin_schedule()
         with torch.set_grad_enabled(backward):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
@@ -98,7 +99,7 @@ class FrozenStage(ReadOnly):
                 micro_batch_size=1,
                 forward_only=not backward,
             )
-        tallies = stage.routing.take_tallies()
+        tallies = stage.routing.end_schedule()
         return [outcome._replace(routing=tally) for outcome, tally in zip(outcomes, tallies, strict=False)]
 
 

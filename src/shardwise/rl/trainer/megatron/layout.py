@@ -83,6 +83,8 @@ class RankLayout(NamedTuple):
         """
         if (box := self.held(name, shape)) is None:
             return None
+        if name in (_EMBEDDING, _HEAD) and self.architecture.tied and self.stage > 0:
+            return None
         if (expert := _expert_in(name)) is not None:
             return box if expert in self.published_experts() else None
         return _restricted(box, 0, _part(range(box.offset[0], box.end[0]), self.share, self.shares))
@@ -112,18 +114,6 @@ class RankLayout(NamedTuple):
 
         fused = _part(range(model.kv_heads * (queries + 2 * head)), self.rank % tp, tp)
         return range(rows_before(fused.start), rows_before(fused.stop))
-
-
-def publishers(model: Architecture, trainer: TrainerSettings, name: str, shape: tuple[int, ...]) -> dict[int, Box]:
-    """By rank, the box of a tensor that it offers in a sync. Only ranks that may hold the tensor are asked."""
-    ranks = range(trainer.ranks)
-    if match := _IN_A_LAYER.match(name):
-        layers_of = RankLayout(model, trainer, 0).layers_of
-        stage = next(stage for stage in range(trainer.pp) if int(match[1]) in layers_of(stage))
-        ranks = _part(ranks, stage, trainer.pp)
-        if match[2] and model.experts:
-            ranks = ranks[int(match[2]) * trainer.ep // model.experts.number :: trainer.ep]
-    return {rank: box for rank in ranks if (box := RankLayout(model, trainer, rank).published(name, shape))}
 
 
 def _expert_in(name: str) -> int | None:

@@ -24,6 +24,9 @@ class _Steering:
         self._wanted: Tensor | None = None
         self._counts: Tensor | None = None
 
+    def forget(self) -> None:
+        self._waiting.clear()
+
     def begin(self, wanted: Tensor | None, counts: Tensor | None) -> None:
         """Before a forward pass, whose counts go into `counts`."""
         self._is_first_pass, self._wanted, self._counts = True, wanted, counts
@@ -57,6 +60,12 @@ class StageRouting:
                 layer.mlp.router.router_replay = _Steering(layout.trainer.gradient_checkpointing)
                 self._steerings[experts.layers.index(number)] = layer.mlp.router.router_replay
 
+    def begin_schedule(self) -> None:
+        """The one before may have ended with an error."""
+        self._tallies = []
+        for steering in self._steerings.values():
+            steering.forget()
+
     @contextmanager
     def following(self, wanted: Tensor | None) -> Iterator[None]:
         """Goes around each micro-batch's forward pass. `wanted` is [tokens, routers, chosen], or None."""
@@ -68,10 +77,9 @@ class StageRouting:
         for steering in self._steerings.values():
             steering.end()
 
-    def take_tallies(self) -> list[Tensor | None]:
-        """For each micro-batch since the last call, what `Replay.tally` would give. All ranks of a share call this."""
-        tallies, self._tallies = self._tallies, []
-        for tally in tallies:
+    def end_schedule(self) -> list[Tensor | None]:
+        """For each of its micro-batches, what `Replay.tally` would give. All ranks of a share call this."""
+        for tally in self._tallies:
             if tally is not None:
                 dist.all_reduce(tally, group=parallel_state.get_model_parallel_group())
-        return tallies
+        return self._tallies
