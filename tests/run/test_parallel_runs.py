@@ -43,6 +43,7 @@ def test_it_is_the_run_of_one_rank_also_when_resumed_on_another_layout(
     load(trained := models.on_meta(runs.model), tmp_path / "run" / "checkpoints" / "step-2")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    assert runs.main(["eval", tmp_path / "run", f"data.val={runs.data}"]).code == 0
     runs.train("run", "algorithm.kl_coef=0.05", *then.split())
     assert_close_runs(runs, "run", "plain")
 
@@ -70,3 +71,13 @@ def test_what_cannot_be_divided_is_refused_before_any_worker_starts(tmp_path, ti
     outcome = Runs(tmp_path, tiny(architecture)).attempt("run", "trainer.ranks=2", *settings.split())
     assert (outcome.code, message in outcome.err) == (2, True), outcome.err
     assert not (tmp_path / "scratch" / "trainer rank 0").exists()
+
+
+def test_so_is_a_model_whose_fault_only_a_pass_shows(tmp_path):
+    """Its layers keep to themselves what they are given for their attention."""
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.StableLmConfig(**sizes, num_hidden_layers=1, vocab_size=52)
+    transformers.StableLmForCausalLM(config).save_pretrained(tmp_path / "model")
+    models.tokenizer().save_pretrained(tmp_path / "model")
+    outcome = Runs(tmp_path, tmp_path / "model").attempt("run", "trainer.ranks=2", "trainer.cp=2", "run.dry=true")
+    assert (outcome.code, "stablelm model: its attention cannot be replaced" in outcome.err) == (2, True), outcome.err

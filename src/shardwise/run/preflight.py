@@ -8,6 +8,7 @@ from shardwise.rl.generator import vllm_loading
 from shardwise.rl.model import audit, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters
+from shardwise.rl.trainer.fsdp import context
 from shardwise.run.companions import check_companions
 from shardwise.run.footprint.layouts import lay_out_policy
 from shardwise.run.footprint.outline import Outline
@@ -36,6 +37,8 @@ def examine_model(inputs: Inputs) -> Original | None:
         is_here = config.launch.backend == "local" and not config.generator.python
         vllm_loading.check_adapters(model, adapters.facts, on_a_cpu=is_here and not device.count())
     lay_out_policy(Outline(model, adapters), config)
+    if config.trainer.cp > 1:
+        context.rehearse(on_meta(folder, torch.bfloat16))
     if inputs.purpose != "eval":
         check_companions(inputs)
     return original

@@ -1,5 +1,6 @@
 """Run a transformers model on a packed row, and find out whether it can be."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,6 +78,29 @@ def switch_on(model: Any, on: torch.device, dtype: torch.dtype) -> str | None:
     if failure:
         config._attn_implementation_internal = usual
     return failure
+
+
+def rehearse(model: Any) -> str | None:
+    """What `switch_on` would find amiss, as far as a pass without weights shows it. It uses up a model on meta."""
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
+        return "it cannot be told its tokens' positions"
+    inner, rules = language_model(model), []
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
+        rules.append(rule)
+        return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3]))
+
+    inner.config._attn_implementation_internal = _IMPLEMENTATION
+    delta_net.take_over(model)
+    ids = torch.zeros(1, _COMPARED, dtype=torch.int64, device="meta")
+    try:
+        with torch.no_grad():
+            model(input_ids=ids, position_ids=ids, **attending(attend, lambda inputs: inputs.value))
+    except (NotImplementedError, RuntimeError):  # its code looks at values, so only the trial can tell
+        return None
+    if not rules and not delta_net.layers_of(inner):
+        return "its attention cannot be replaced"
+    return _left_out_of(rules, inner)
 
 
 def _left_out_of(rules: Sequence[AttentionRule], inner: Any) -> str | None:

@@ -25,8 +25,14 @@ _TRIAL_TOKENS = 8  # on each rank
 
 
 def check(model: Any) -> None:
-    """Refuse a model whose rows cannot be shared, as far as that is known without its weights."""
+    """Refuse a model whose rows cannot be shared, as far as its config and its modules show that."""
     if obstacle := packed.obstacle(model):
+        raise _refusal(model, obstacle)
+
+
+def rehearse(model: Any) -> None:
+    """Refuse it also by what a pass without weights shows. It uses up a model on the meta device."""
+    if obstacle := packed.rehearse(model):
         raise _refusal(model, obstacle)
 
 
