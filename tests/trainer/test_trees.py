@@ -91,7 +91,9 @@ def compare_random_trees(folder, with_images, seeds, **layout):
         seen.clear()
         metrics = update_policy(learner, [trajectories], [advantages], config, 0.0).metrics
         wanted, prefixes = plain_gradient(model, vision, trajectories, advantages)
-        torch.testing.assert_close({name: seen[name] for name in wanted}, wanted, rtol=1e-4, atol=1e-5)
+        for name, each in wanted.items():  # rounding grows with the largest element, also in the small ones
+            atol = 1e-5 * max(1.0, each.abs().max().item())
+            torch.testing.assert_close({name: seen[name]}, {name: each}, rtol=1e-4, atol=atol)
         assert metrics["tokens/trained"] == sum(each.length for each in trajectories)
         assert metrics["tokens/computed"] >= prefixes
         if limit == 4096 and learner.setup.trainer.ranks == 1:

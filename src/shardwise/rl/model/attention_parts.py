@@ -5,6 +5,7 @@ joined output and normaliser each part can compute its share of the gradients, s
 All tensors are [tokens, heads, width], and normalisers are [tokens, heads] in fp32.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -36,8 +37,8 @@ class Parts(Protocol):
 
 
 def attend_in_parts(parts: Parts, query: Tensor, key: Tensor, value: Tensor, rule: AttentionRule) -> Tensor:
-    output: Tensor = _InParts.apply(query, key, value, rule.sinks, parts, rule._replace(sinks=None))
-    return output
+    apply: Callable[..., Tensor] = _InParts.apply
+    return apply(query, key, value, rule.sinks, parts, rule._replace(sinks=None))
 
 
 class _InParts(torch.autograd.Function):

@@ -135,7 +135,7 @@ class TiledAttention:
 
 def _grouped(of_queries: Tensor, key: Tensor) -> Tensor:
     """From [tokens, heads, width] to [heads of keys, tokens, heads that share them, width]."""
-    return of_queries.unflatten(1, (key.shape[1], -1)).transpose(0, 1).contiguous()
+    return torch.unflatten(of_queries, 1, (key.shape[1], -1)).transpose(0, 1).contiguous()
 
 
 def _ungrouped(grouped: Tensor) -> Tensor:

@@ -31,10 +31,7 @@ def convolve_next(inputs: Tensor, tail: Tensor, filters: Tensor, *, kernel: bool
 @cache
 def uses_kernels(shape: DeltaShape, on: torch.device) -> bool:
     """Whether causal-conv1d's kernels run on this device, and pass a trial with such channels."""
-    if not recurrent_kernels.available(on, shape.dtype):
-        return False
-    fast, plain = (partial(_try, shape, on, kernel=kernel) for kernel in (True, False))
-    return shortcuts.passes("the kernels of causal-conv1d", fast, plain, shortcuts.rounding(shape.dtype))
+    return recurrent_kernels.pass_trial("causal-conv1d", partial(_try, shape, on), on, shape.dtype)
 
 
 def _try(shape: DeltaShape, on: torch.device, *, kernel: bool) -> list[Tensor]:

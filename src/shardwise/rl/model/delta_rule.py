@@ -100,10 +100,7 @@ def scan_next(tokens: DeltaTokens, state: Tensor, *, kernel: bool) -> Tensor:
 @cache
 def uses_kernels(shape: DeltaShape, on: torch.device) -> bool:
     """Whether flash-linear-attention's kernels run on this device, and pass a trial with such heads."""
-    if not recurrent_kernels.available(on, shape.dtype):
-        return False
-    fast, plain = (partial(_try, shape, on, kernel=kernel) for kernel in (True, False))
-    return shortcuts.passes("the kernels of flash-linear-attention", fast, plain, shortcuts.rounding(shape.dtype))
+    return recurrent_kernels.pass_trial("flash-linear-attention", partial(_try, shape, on), on, shape.dtype)
 
 
 def _try(shape: DeltaShape, on: torch.device, *, kernel: bool) -> list[Tensor]:

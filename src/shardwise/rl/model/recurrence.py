@@ -44,20 +44,20 @@ class _Branch(NamedTuple):
     path: Indices  # among the row's own tokens
 
 
-class _Segment(NamedTuple):
+class _ScanSegment(NamedTuple):
     tokens: Indices
     parent: int | None  # by its last token; None for one that starts from its root
     root: int
 
 
-class _Wave(NamedTuple):
+class _ScanWave(NamedTuple):
     scan: Scan
     tokens: int
     parents: Tensor  # among the last wave's states; for the first, among the roots
 
 
 class _ScanPlan(NamedTuple):
-    waves: list[_Wave]
+    waves: list[_ScanWave]
     tokens: Indices  # that the waves read, one after another
     back: Tensor  # for each token of the row, one place at which it is read
     wanted: Tensor  # the states, among those of the roots and then of all waves
@@ -136,7 +136,7 @@ class RowRecurrence:
     def _wanted_branches(self) -> list[_Branch]:
         return [self._branch(line, length) for line, length in self._wanted]
 
-    def _segments_by_depth(self) -> list[list[_Segment]]:
+    def _segments_by_depth(self) -> list[list[_ScanSegment]]:
         is_last = np.zeros(len(self._row.tokens), bool)  # of a segment
         for (_, path), shared in self._runs:
             is_last[path[-1]] = True
@@ -145,12 +145,12 @@ class RowRecurrence:
         for _, path in self._wanted_branches:
             is_last[path[-1:]] = True
 
-        waves: list[list[_Segment]] = []
+        waves: list[list[_ScanSegment]] = []
         depth_after: dict[int | None, int] = {None: 0}
         for (root, path), shared in self._runs:
             stops = shared + 1 + np.flatnonzero(is_last[path[shared:]])
             for start, stop in pairwise([shared - shared % CHUNK, *stops]):
-                segment = _Segment(path[start:stop], int(path[start - 1]) if start else None, root)
+                segment = _ScanSegment(path[start:stop], int(path[start - 1]) if start else None, root)
                 depth = depth_after[segment.parent]
                 depth_after[int(segment.tokens[-1])] = depth + 1
                 if depth == len(waves):
@@ -165,7 +165,7 @@ class RowRecurrence:
             place_after = {int(segment.tokens[-1]): at for at, segment in enumerate(earlier)}
             parents = [each.root if each.parent is None else place_after[each.parent] for each in segments]
             lengths = [len(segment.tokens) for segment in segments]
-            waves.append(_Wave(Scan(lengths, self._on), sum(lengths), self._upload(parents)))
+            waves.append(_ScanWave(Scan(lengths, self._on), sum(lengths), self._upload(parents)))
         segments = [segment for wave in by_depth for segment in wave]
         tokens = np.concatenate([segment.tokens for segment in segments])
         state_after = {int(segment.tokens[-1]): at for at, segment in enumerate(segments, len(self._known))}
@@ -188,7 +188,9 @@ class RowRecurrence:
             run_of_token = np.arange(len(self._runs)).repeat([len(each.path) - shared for each, shared in self._runs])
             outputs = self._scans.tokens + earlier * run_of_token[self._scans.tokens]
             tails = [place for branch in self._wanted_branches for place in history(branch)[len(branch.path) :]]
-            self._convolutions[taps] = _ConvolutionPlan(*map(self._upload, (inputs, outputs, tails)))
+            self._convolutions[taps] = _ConvolutionPlan(
+                self._upload(inputs), self._upload(outputs), self._upload(tails)
+            )
         return self._convolutions[taps]
 
     def _upload(self, places: Sequence[int] | Indices) -> Tensor:

@@ -1,20 +1,30 @@
 """The fused kernels of gated delta nets, from the packages in which transformers looks for them.
 
-Each raises an `ImportError` without its package, which its caller's trial reports.
+Each raises an `ImportError` without its package, which its trial reports.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.weights.device import kernels
+from shardwise.weights.device import kernels, shortcuts
 
 
 def available(on: torch.device, dtype: torch.dtype) -> bool:
     """In fp32 they would multiply with fewer bits than that has."""
     return kernels.available(on) and dtype != torch.float32
+
+
+def pass_trial(package: str, trial: Callable[..., Sequence[Tensor]], on: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a package's kernels run here, and `trial(kernel=True)` gives what `trial(kernel=False)` does."""
+    fast, plain = partial(trial, kernel=True), partial(trial, kernel=False)
+    return available(on, dtype) and shortcuts.passes(
+        f"the kernels of {package}", fast, plain, shortcuts.rounding(dtype)
+    )
 
 
 def convolve(inputs: Tensor, filters: Tensor) -> Tensor:

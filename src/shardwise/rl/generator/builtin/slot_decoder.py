@@ -243,7 +243,8 @@ class SlotDecoder:
         if not self.uses_kernel:
             self.slots.clear_up_to(max(self._lengths))
         attend = self.slots.reading(packed.mixers_for(self._model, row, self._on)[0], row, known, first)
-        recur, copies = None, {}
+        copies: dict[int, DeltaState] = {}
+        recur = None
         if self.states:
             recur, copies = self.states.reading(row, known, first, kept)
 
