@@ -1,11 +1,15 @@
 """What a process's memory holds, and how high it has peaked."""
 
 import contextlib
+import ctypes
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from shardwise.base.sizes import format_bytes
+
+_MFD_CLOEXEC = 1
 
 
 class Peak(NamedTuple):
@@ -85,3 +89,11 @@ def shared_files_unlinked() -> Iterator[None]:
             for _, permissions, *_, path in map(str.split, Path(f"/proc/{process.pid}/maps").read_text().splitlines()):
                 if permissions == "rw-s" and path in new:
                     Path(path).unlink(missing_ok=True)
+
+
+def nameless_file(label: str) -> int:
+    """The descriptor of a new file in memory. Some builds of Python, such as conda's, have no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
+from shardwise.base.memory import nameless_file
 from shardwise.errors import RunError
 
 
@@ -14,7 +15,7 @@ def host_store(ip: str, timeout: float) -> tuple[Store, str]:
     """And where the others find it. On loopback it is a nameless file, as torch asks DNS about every socket's name."""
     if ipaddress.ip_address(ip).is_loopback:
         try:
-            place = f"/proc/{os.getpid()}/fd/{os.memfd_create('shardwise-store')}"
+            place = f"/proc/{os.getpid()}/fd/{nameless_file('shardwise-store')}"
         except OSError as error:
             raise RunError(f"cannot make the file in which the ranks meet: {error.strerror}") from None
         return join_store(place, timeout), place

@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from shardwise.base.memory import nameless_file
+
 _SLOTS = 1 << 15  # for threads; a call beyond them goes unmarked
 _STEPS, _LOOP = 0, 1  # a slot has two cells: a thread's id, and the number of the episode that it runs, or 0
 _GLANCE_SECONDS = 0.05
@@ -25,7 +27,7 @@ current_episode: ContextVar[int] = ContextVar("shardwise_episode", default=0)
 class Board:
     def __init__(self, path: str | None = None) -> None:
         """A new one, or the one with that `path`."""
-        self._descriptor = os.open(path, os.O_RDWR) if path else os.memfd_create("shardwise-episodes")
+        self._descriptor = os.open(path, os.O_RDWR) if path else nameless_file("shardwise-episodes")
         os.ftruncate(self._descriptor, 8 * (_LOOP + 2 * _SLOTS))
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         self._cells = memoryview(mmap.mmap(self._descriptor, 0)).cast("q")

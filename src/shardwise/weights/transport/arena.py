@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from shardwise.base.memory import nameless_file
 from shardwise.errors import SyncError
 from shardwise.weights import device, disk
 
@@ -62,7 +63,7 @@ def lay_out(blocks: Sequence[Block]) -> tuple[list[int], int]:
 def allocate(nbytes: int) -> Arena:
     """Pages are taken only as they are written."""
     try:
-        writable = os.memfd_create("shardwise")
+        writable = nameless_file("shardwise")
     except OSError as error:
         raise SyncError(f"cannot make {nbytes} bytes of shared memory: {error.strerror}") from None
     try:
