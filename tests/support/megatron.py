@@ -50,12 +50,24 @@ def without_cuda():
     torch.cuda.synchronize = torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = _nothing
     torch.cuda.Stream = torch.cuda.Event = _Immediate
     torch.cuda.current_stream = torch.cuda.default_stream = lambda *_: _ONLY_STREAM
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.stream = lambda _: contextlib.nullcontext()
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.zeros(16, dtype=torch.uint8)
     mock.patch("megatron.core.tensor_parallel.random._lazy_call", _nothing).start()
     mock.patch("megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu", _as_if_fetched).start()
     logging.getLogger("megatron.core.tensor_parallel.random").disabled = True  # that the CPU's generator was used
+    mock.patch("megatron.core.models.common.embeddings.rotary_pos_embedding.torch", _TorchWithOneDevice()).start()
     _let_the_hybrid_optimizer_offload()
+
+
+class _TorchWithOneDevice:
+    """For a module that builds a device from `cuda` and the current one's index."""
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+    def device(self, *_):
+        return torch.device("cpu")
 
 
 def _as_if_fetched(tensor, as_numpy=False, record_stream=False):

@@ -173,6 +173,8 @@ class Loop:
             "use_distributed_optimizer": distributed,
             "overlap_param_gather": overlap,
         }
+        if options.get("optimizer_cpu_offload") and hasattr(OptimizerConfig, "validate"):
+            settings["use_precision_aware_optimizer"] = True  # which newer releases demand for an offload
         # 0.16 compares Transformer Engine's version though it has none, and cuts fp32 shards that are not leaves.
         with mock.patch("megatron.core.optimizer.optimizer_config.is_te_min_version", lambda _: False), torch.no_grad():
             self.optimizer = get_megatron_optimizer(OptimizerConfig(**settings | options), self.stages)
