@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -116,7 +117,7 @@ class MegatronPolicy(FrozenStage):
         build.join_groups(layout, setup.seed, setup.timeout)
         super().__init__(setup, layout, counterpart)
         if setup.rank == 0:
-            log.info("Megatron Core trains the policy, %s Transformer Engine", "with" if build.HAVE_TE else "without")
+            log.info("Megatron Core trains the policy, %s Transformer Engine", "with" if HAVE_TE else "without")
 
     @property
     def optimizer(self) -> Any:
