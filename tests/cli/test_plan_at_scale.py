@@ -56,7 +56,7 @@ def sizes(found, side="trainer"):
     return {item["what"]: item["nbytes"] for item in found["memory"] if item["side"] == side}
 
 
-def test_the_recipe_for_64000_tokens_fits_and_needs_its_layout(tmp_path):
+def test_the_recipe_for_64000_tokens_fits(tmp_path):
     folder = folder_with(tmp_path, QWEN3_30B)
     found = plan(folder, RECIPE)
     assert (found["parameters"], found["longest_sample"], found["devices"]) == (30_532_122_624, 64_000, 16)

@@ -9,7 +9,7 @@ import transformers
 from shardwise import InputError, load
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.generator.vllm_loading import check_adapters
-from shardwise.rl.model.lora import Adapters
+from shardwise.rl.model.lora import Adapters, load_base
 from shardwise.rl.model.settings import LoraSettings, ModelSettings
 from shardwise.rl.trainer.messages import TrainerSetup
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
@@ -106,6 +106,17 @@ def test_a_run_with_adapters_on_experts_goes_on_in_any_layout(tiny, tmp_path):
     assert lines[0]["kl"] == 0 < lines[-1]["kl"]
     assert max(line["logprob_gap"] for line in lines) < 1e-4
     assert runs.tensors("run")["model.layers.0.mlp.experts.lora_B.down_proj"].any()
+
+
+def test_with_its_adapters_switched_off_a_mixture_is_its_base(tiny):
+    model = models.on_meta(tiny("qwen3_moe"))
+    adapters = Adapters(model, LoraSettings(2, targets=["experts"]), torch.float32)
+    load_base(model, str(tiny("qwen3_moe")), 1 << 20)
+    for parameter in adapters.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    with adapters.switched_off():
+        torch.testing.assert_close(base := models.logits(model), models.logits(models.build("qwen3_moe")))
+    assert not torch.allclose(models.logits(model), base, atol=1e-2)
 
 
 def adapt(folder, *targets):

@@ -49,7 +49,7 @@ class AdaptedExperts:
         rows = self._project("down_proj", rows, numbers, ends)
         if getattr(experts, "has_post_expert_norm", False):
             rows = experts._apply_post_expert_norm(rows, numbers)
-        by_token = rows[order.argsort()].unflatten(0, chosen.shape)
+        by_token: Tensor = rows[order.argsort()].unflatten(0, chosen.shape)
         return (by_token * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
     def _project(self, matrix: str, rows: Tensor, numbers: Tensor, ends: Tensor) -> Tensor:
@@ -58,10 +58,11 @@ class AdaptedExperts:
 
         experts = self._experts
         bias = getattr(experts, f"{matrix}_bias")[numbers] if experts.has_bias else None
-        result = _grouped_linear(rows, getattr(experts, matrix), ends, bias, experts.is_transposed)
+        result: Tensor = _grouped_linear(rows, getattr(experts, matrix), ends, bias, experts.is_transposed)
         if not (self.is_on and matrix in self._matrices):
             return result
         down, up = getattr(experts.lora_A, matrix), getattr(experts.lora_B, matrix)
         if spare := -down.shape[1] % _RANK_MULTIPLE:
             down, up = nn.functional.pad(down, (0, 0, 0, spare)), nn.functional.pad(up, (0, spare))
-        return result + _grouped_linear(_grouped_linear(rows, down, ends), up, ends) * self._scale
+        added: Tensor = _grouped_linear(_grouped_linear(rows, down, ends), up, ends)
+        return result + added * self._scale

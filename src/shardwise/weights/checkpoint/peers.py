@@ -108,7 +108,7 @@ class Peers:
 
     def _answer(self, answers: Sequence[_Attempt]) -> None:
         keys = [self._answer_key(rank) for rank in range(1, self.size)]
-        self._store.multi_set(keys, list(map(self._encode, answers)))  # type: ignore[arg-type]
+        self._store.multi_set(keys, list(map(self._encode, answers)))  # type: ignore[attr-defined]
 
     def _wait_until_read(self) -> None:
         """Rank 0 may host the store, so it must not return, and perhaps exit, before the others have read."""
