@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 from shardwise import Publisher
+from shardwise.rl.algorithms.nucleus import restrict
 from shardwise.rl.algorithms.settings import AlgorithmSettings
 from shardwise.rl.generator.builtin import engine as builtin
 from shardwise.rl.generator.settings import GeneratorSettings, GeneratorSetup
@@ -23,6 +24,7 @@ from tests.support import models
 from tests.support.processes import Process
 from tests.support.replies import Prompted, from_engine
 from tests.trainer.test_learner import passes_of, plain_gradient, step
+from tests.trainer.test_replay import DISTRIBUTION, sampled_and_then_changed
 
 
 def start():
@@ -62,6 +64,16 @@ def waits_of_33_tokens(folder):
 
 def test_the_host_waits_for_the_prompts_and_then_once_for_eight_tokens(simulated, tiny):
     assert simulated(waits_of_33_tokens, tiny("qwen2")) == 1 + 32 // 8
+
+
+def waits_within_nuclei():
+    logits, targets, table, _ = sampled_and_then_changed()
+    logits, targets = logits.to(device.select(0)), targets.to(device.select(0))
+    return waits_during(restrict, logits, targets, table, DISTRIBUTION)
+
+
+def test_the_host_does_not_wait_to_follow_nuclei(simulated):
+    assert simulated(waits_within_nuclei) == 0
 
 
 def rows_at_once(folder):

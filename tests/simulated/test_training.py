@@ -81,6 +81,15 @@ def test_a_run_on_accelerators_is_the_run_on_the_cpu(runs, on_the_cpu, devices, 
 
 
 @pytest.mark.all_pairs
+def test_top_p_and_routing_replay(runs, tiny):
+    settings = *COMMON, f"model.path={tiny('mixtral')}", "rollout.top_p=0.8", "trainer.replay_routing=true"
+    runs.train("cpu", *settings)
+    outcome = runs.attempt("run", *settings, prepare=partial(simulate, 1))
+    assert outcome.code == 0, outcome.err
+    assert_same(runs.results("run"), runs.results("cpu"))
+
+
+@pytest.mark.all_pairs
 @pytest.mark.parametrize("settings", ["launch.park=true", f"{STREAMED} trainer.offload.teacher=host"])
 def test_a_critic_a_teacher_and_a_reward_model(runs, tiny, settings):
     classifier = save_classifier(runs.root / "classifier")
