@@ -118,7 +118,8 @@ def test_a_run_with_all_of_them(runs, tiny):
 @pytest.mark.all_pairs
 def test_a_run_resumes_and_the_other_commands_take_it(runs, tiny):
     model = tiny("mixtral")
-    settings = [f"model.path={model}", f"data.val={runs.data}", "rollout.top_p=0.8", "trainer.replay_routing=true"]
+    settings = [f"model.path={model}", "rollout.top_p=0.8", "trainer.replay_routing=true"]
+    settings += [f"data.val={runs.data}", "val.every=2"]
     signals = [f"teacher.path={model}", "algorithm.advantage=gae", "algorithm.epochs=2", "algorithm.mini_batches=2"]
     runs.train("whole", *settings, *signals)
     runs.train("resumed", *settings, *signals, "run.steps=2")

@@ -80,11 +80,18 @@ def test_a_run_on_accelerators_is_the_run_on_the_cpu(runs, on_the_cpu, devices, 
     assert ("time/refit/offload_params" in last, last["memory/train/device"] > 0) == ("parks" in said, True)
 
 
+def simulate_for_experts():
+    """transformers counts the experts' tokens in whole numbers, which the CPU's kernel under the simulation lacks."""
+    simulate(1)
+    count = torch.histc
+    torch.histc = lambda values, **options: count(values.float(), **options).to(values.dtype)
+
+
 @pytest.mark.all_pairs
 def test_top_p_and_routing_replay(runs, tiny):
     settings = *COMMON, f"model.path={tiny('mixtral')}", "rollout.top_p=0.8", "trainer.replay_routing=true"
     runs.train("cpu", *settings)
-    outcome = runs.attempt("run", *settings, prepare=partial(simulate, 1))
+    outcome = runs.attempt("run", *settings, prepare=simulate_for_experts)
     assert outcome.code == 0, outcome.err
     assert_same(runs.results("run"), runs.results("cpu"))
 
