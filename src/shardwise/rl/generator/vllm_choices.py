@@ -41,7 +41,7 @@ class RouteReader:
         """Before vLLM starts."""
         self._shape = routing.examine(on_meta(setup.model.path, torch.bfloat16))
         self.needs_plugin = device.current() == device.HOST
-        self.arguments = {} if self.needs_plugin else {"enable_return_routed_experts": True}
+        self.arguments: dict[str, Any] = {} if self.needs_plugin else {"enable_return_routed_experts": True}
         if self.needs_plugin:
             if os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] != "0":
                 raise InputError("trainer.replay_routing on a CPU needs VLLM_ENABLE_V1_MULTIPROCESSING=0, or unset")

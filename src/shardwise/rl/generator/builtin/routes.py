@@ -27,7 +27,8 @@ class RouteRecorder:
 
     def of_prompts(self, read: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """What `read` returns, and the experts of all tokens that it put through the model, in their order."""
-        self._of_prompts = noted = [[] for _ in self.shape.layers]
+        noted: list[list[Tensor]] = [[] for _ in self.shape.layers]
+        self._of_prompts = noted
         try:
             return read(), torch.stack([torch.cat(passes) for passes in noted], 1)
         finally:
