@@ -8,6 +8,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 
@@ -54,6 +55,7 @@ def build_model(layout: RankLayout, dtype: torch.dtype, softmax_scale: float) ->
         post_process=layout.stage == layout.trainer.pp - 1,
         share_embeddings_and_output_weights=layout.architecture.tied,
         position_embedding_type="none",
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
 
 

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import torch
+from megatron.core import __version__
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from shardwise.rl.trainer.settings import OffloadSettings, OptimSettings
 from shardwise.weights.adapters.megatron import training
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+# Newer releases offload only so. Without Transformer Engine 0.16 cannot, and keeps its masters on the device as well.
+_OFFLOADS_MASTERS = HAVE_TE or not __version__.startswith("0.16.")
 
 
 class DistributedUpdate:
@@ -27,6 +31,7 @@ class DistributedUpdate:
         buffering = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.wrapped = DistributedDataParallel(model.config, buffering, model)
         self._buffers = [*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers]
+        offloads = offload.optimizer == "host" and offload.optimizer_fraction > 0
         config = OptimizerConfig(
             lr=optim.lr,
             weight_decay=optim.weight_decay,
@@ -36,7 +41,8 @@ class DistributedUpdate:
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
-            optimizer_cpu_offload=offload.optimizer == "host" and offload.optimizer_fraction > 0,
+            use_precision_aware_optimizer=offloads and _OFFLOADS_MASTERS,
+            optimizer_cpu_offload=offloads,
             optimizer_offload_fraction=offload.optimizer_fraction,
         )
         # With no overrides every parameter decays, as on FSDP2. By default Megatron spares norms and biases.
@@ -54,8 +60,7 @@ class DistributedUpdate:
             self._has_gradient = True
 
     def drop_gradient(self) -> None:
-        for master in self._masters():
-            master.grad = None
+        self.optimizer.zero_grad()
         for buffer in self._buffers:
             buffer.grad_data.untyped_storage().resize_(0)
         self._has_gradient = False
@@ -73,9 +78,9 @@ class DistributedUpdate:
         self.optimizer.prepare_grads()
         settings, norm = self._settings, float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):
-            gradients = [master.grad for master in self._masters()]
-            if settings.max_grad_norm and norm > settings.max_grad_norm and gradients:
-                torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + CLIP_EPSILON))
+            if settings.max_grad_norm and norm > settings.max_grad_norm:
+                # The optimizer's gradients are views of the buffers.
+                self.wrapped.scale_gradients(settings.max_grad_norm / (norm + CLIP_EPSILON))
             for group in self.optimizer.param_groups:  # a restore may have brought another run's settings
                 group.update(lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
             self.optimizer.step_with_ready_grads()
@@ -90,17 +95,17 @@ class DistributedUpdate:
         return gradient
 
     def holdings(self) -> Holdings:
-        masters = self._masters()
-        weights = [buffer.param_data for buffer in self._buffers]
-        if self.wrapped.config.bf16:  # or the masters are parts of the weights
-            weights += masters
-        on_device, moments, offloaded = set(masters), list[Tensor](), list[Tensor]()
-        for member in training.members(self.optimizer):  # the hybrid optimizer updates some on the host, in copies
-            place = moments if member.master in on_device else offloaded
-            place += [member.state[name] for name in _MOMENTS if name in member.state]
+        updaters = map(training.inside, training.links(self.optimizer))
+        on_the_host = [each for updater in updaters if training.is_hybrid(updater) for each in updater.cpu_optimizers]
+        members = training.members(self.optimizer)
+        weights, moments, offloaded = [buffer.param_data for buffer in self._buffers], list[Tensor](), list[Tensor]()
+        for member in members:
+            own = [member.state[name] for name in _MOMENTS if name in member.state]
+            if member.optimizer in on_the_host:
+                weights += [copy for copy in member.copies if copy is not member.master]
+                offloaded += own
+            else:
+                weights += member.copies
+                moments += own
         gradients = [buffer.grad_data for buffer in self._buffers if self._has_gradient]
-        return Holdings(weights, masters, gradients, moments, offloaded)
-
-    def _masters(self) -> list[Any]:
-        """This rank's ranges of the parameters, in fp32."""
-        return [master for group in self.optimizer.param_groups for master in group["params"]]
+        return Holdings(weights, [member.master for member in members], gradients, moments, offloaded)

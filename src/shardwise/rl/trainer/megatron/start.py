@@ -1,5 +1,6 @@
 """Start the Megatron back end on a rank. Megatron is imported only here, as that takes seconds."""
 
+import logging
 import warnings
 
 import torch
@@ -19,6 +20,7 @@ def start_megatron(setup: TrainerSetup) -> Learner:
             "trainer.backend=fsdp runs anywhere, and their checkpoints are the same"
         ) from None
     # Each rank would say a dozen times that Transformer Engine is missing, and which of Megatron's calls are old.
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
     from shardwise.rl.trainer.megatron.backend import MegatronPolicy
