@@ -154,7 +154,7 @@ def test_sft_mixes_its_sources_each_with_its_own_columns_and_system_message(runs
     rows = [json.loads(line) for line in runs.train("run", *settings, "run.dry=true").out.splitlines()]
     assert [row["source"] for row in rows if "own" in row["prompt"]] == ["b"]
     runs.train("run", *settings)
-    assert runs.lines("run")[0]["tokens/trained"] == 3 * len("7.") + len("abcdefgh.")  # with each end of a turn
+    assert runs.lines("run")[0]["tokens/trained"] == 3 * len("7") + len("abcdefgh") + 4 * 2  # two tokens end a turn
 
 
 def roll_out_the_sources(config):

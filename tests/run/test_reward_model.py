@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from tokenizers.processors import BertProcessing
 
 import shardwise
 from shardwise import InputError
@@ -26,6 +27,8 @@ def save_classifier(folder, kind="llama", **changes):
     changes = {"num_labels": 1, "vocab_size": len(tokenizer), **changes}
     if kind == "bert":
         tokenizer.chat_template, tokenizer.sep_token = None, "<end>"
+        tokenizer.backend_tokenizer.post_processor = BertProcessing(("<end>", 2), ("<bos>", 0))
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "token_type_ids"]
         sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
         config = transformers.BertConfig(initializer_range=0.3, **sizes, **changes)
     else:
@@ -45,6 +48,7 @@ def plain_logits(folder, conversations):
             inputs = tokenizer.apply_chat_template(messages, return_tensors="pt", return_dict=True)
         else:
             inputs = tokenizer(*([each["content"]] for each in messages), return_tensors="pt")
+            assert inputs["token_type_ids"].any()
         logits.append(model(**inputs).logits.item())
     assert len(set(logits)) > 1
     return pytest.approx(logits, abs=1e-5)
@@ -63,8 +67,8 @@ def samples(runs, *names):
     ("kind", "layout"),
     [
         ("llama", "trainer.ranks=2 launch.colocate=true"),
-        ("llama", "rollout.ahead=1"),
-        pytest.param("bert", "trainer.ranks=2", marks=pytest.mark.all_pairs),
+        ("bert", "rollout.ahead=1"),
+        pytest.param("bert", "trainer.ranks=3", marks=pytest.mark.all_pairs),
         pytest.param("llama", "sync.mode=direct lora.rank=2 algorithm.filter_by=reward", marks=pytest.mark.all_pairs),
     ],
 )
@@ -149,9 +153,9 @@ def test_a_model_that_could_give_no_score_is_refused_from_its_files(tmp_path, ti
 
 def test_a_conversation_that_is_too_long_is_never_cut(tmp_path, caplog):
     model = RewardModel(f"model:{save_classifier(tmp_path, max_position_embeddings=40)}", weights=True)
-    assert len(model.tokens([*ASKED, {"role": "assistant", "content": "c" * 9}], "row 1")) == 40
+    assert len(model.tokenise([*ASKED, {"role": "assistant", "content": "c" * 9}], "row 1").tokens) == 40
     with pytest.raises(RewardFailedError, match="on row 1: the conversation has 41 tokens, and the model reads 40"):
-        model.tokens([*ASKED, {"role": "assistant", "content": "c" * 10}], "row 1")
+        model.tokenise([*ASKED, {"role": "assistant", "content": "c" * 10}], "row 1")
     rows = [(Example("row 1", "", None, {}), ASKED)] * 2000
     model.check(rows, 9)
     assert "may not fit" not in caplog.text

@@ -16,7 +16,7 @@ from shardwise.errors import InputError, ShardwiseError, listed
 from shardwise.journal.folder import Line
 from shardwise.rl.model import files
 from shardwise.rl.model.settings import LoraSettings
-from shardwise.rl.records.arrays import Ids
+from shardwise.rl.rewards.tray import Tokenised
 from shardwise.rl.trainer.roles import plain_layout
 from shardwise.rl.trainer.settings import CriticSettings, TeacherSettings
 from shardwise.rl.workers.preemption import Preemption
@@ -30,6 +30,7 @@ from shardwise.run.inputs import Inputs, read_inputs
 from shardwise.run.launching import open_site
 from shardwise.run.preflight import examine_model
 from shardwise.run.sampler import Sampler
+from shardwise.run.team import classify_on
 from shardwise.run.trainer_setup import start_trainer
 from shardwise.run.user_code import open_user_code
 from shardwise.weights.checkpoint.export import Saved, weights_of
@@ -161,12 +162,12 @@ def _sample(subject: _Subject, inputs: Inputs, preemption: Preemption, scratch: 
         )
         stack.callback(generator.stop)
 
-        def classify(sequences: dict[Path, list[Ids]]) -> dict[Path, list[float]]:
+        def classify(sequences: dict[Path, list[Tokenised]]) -> dict[Path, list[float]]:
             """Is called once, when all is sampled. Ranks with no policy then take the generator's devices."""
             generator.stop()
             ranks = start_trainer(workers, config, inputs.model_folder, site.placement, inputs.sampling)
             ranks.build(policy=False)
-            return {folder: ranks.classify(own, str(folder)) for folder, own in sequences.items()}
+            return classify_on(ranks, sequences)
 
         sampler = stack.enter_context(closing(Sampler(config, inputs, user_code, generator.submit, classify)))
         generator.wait_until_started()

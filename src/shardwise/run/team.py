@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from shardwise.errors import InputError
 from shardwise.rl.generator.replicas import Generator
-from shardwise.rl.records.arrays import Ids
+from shardwise.rl.rewards.tray import Tokenised
+from shardwise.rl.trainer.ranks import Trainer
 from shardwise.rl.workers.workers import Workers
 from shardwise.run.arrangement import arrange, arrange_without_accelerators, describe
 from shardwise.run.footprint.memory import Arrangement
@@ -20,6 +21,15 @@ from shardwise.run.workplace import Workplace
 from shardwise.serving.checks import check_on_accelerator
 
 log = logging.getLogger(__name__)
+
+
+def classify_on(ranks: Trainer, sequences: dict[Path, list[Tokenised]]) -> dict[Path, list[float]]:
+    """The logits of each reward model, by its folder."""
+    logits = {}
+    for folder, own in sequences.items():
+        types = [each.types for each in own if each.types is not None]
+        logits[folder] = ranks.classify([each.tokens for each in own], str(folder), types)
+    return logits
 
 
 class Hooks(NamedTuple):
@@ -112,9 +122,9 @@ class Team:
         finally:
             self.workers.close()
 
-    def _classify(self, sequences: dict[Path, list[Ids]]) -> dict[Path, list[float]]:
+    def _classify(self, sequences: dict[Path, list[Tokenised]]) -> dict[Path, list[float]]:
         with self.training():
-            return {folder: self.trainer.classify(own, str(folder)) for folder, own in sequences.items()}
+            return classify_on(self.trainer, sequences)
 
     def _arrange(self, workplace: Workplace, *, lockstep: bool) -> Arrangement:
         config, inputs = self._config, workplace.inputs

@@ -26,7 +26,7 @@ def classifier_on_meta(folder: str | Path, dtype: torch.dtype) -> Any:
     return on_meta(folder, dtype, config, transformers.AutoModelForSequenceClassification).requires_grad_(False)
 
 
-def classify(model: Any, sequences: Sequence[Ids], on: torch.device) -> Tensor:
+def classify(model: Any, sequences: Sequence[Ids], on: torch.device, token_types: Sequence[Ids] = ()) -> Tensor:
     """The first logit for each sequence, as if the model had been given it alone."""
     config = model.config.get_text_config()
     own_padding = config.pad_token_id
@@ -39,6 +39,10 @@ def classify(model: Any, sequences: Sequence[Ids], on: torch.device) -> Tensor:
     rows = np.full(mask.shape, padding, np.int64)
     rows[mask] = np.concatenate(sequences)
     inputs = {"input_ids": torch.from_numpy(rows), "attention_mask": torch.from_numpy(mask).long()}
+    if token_types:
+        types = np.zeros_like(rows)
+        types[mask] = np.concatenate(token_types)
+        inputs["token_type_ids"] = torch.from_numpy(types)
     config.pad_token_id = padding
     try:
         logits: Tensor = model(**{name: device.upload(each, on) for name, each in inputs.items()}).logits

@@ -15,9 +15,10 @@ from shardwise.rl.data.examples import Example
 from shardwise.rl.data.templates import Template
 from shardwise.rl.model import audit, files
 from shardwise.rl.model.classifier import classifier_on_meta
-from shardwise.rl.records.arrays import Ids, as_ids
+from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.rewards.scorer import RewardFailedError
 from shardwise.rl.rewards.settings import MODEL_PREFIX
+from shardwise.rl.rewards.tray import Tokenised
 from shardwise.rl.rewards.trl import with_arguments_as_objects
 from shardwise.weights.checkpoint import quantised, safetensors
 
@@ -47,10 +48,10 @@ class RewardModel:
         if self._template is None:
             log.info("the reward %s has no chat template, so it reads the prompt and the reply as they are", name)
 
-    def tokens(self, messages: Messages, where: str) -> Ids:
-        """Of the whole conversation. One that the model cannot read is a failure, as a part would get another score."""
+    def tokenise(self, messages: Messages, where: str) -> Tokenised:
+        """The whole conversation. One that the model cannot read is a failure, as a part would get another score."""
         try:
-            tokens = self._encoded(messages, where)
+            tokens, types = self._encoded(messages, where)
         except InputError as error:
             raise RewardFailedError(f"the reward {self._name} failed on {error}") from None
         if len(tokens) < _FEWEST_TOKENS:
@@ -59,7 +60,7 @@ class RewardModel:
             cause = f"the conversation has {len(tokens)} tokens, and the model reads {self._context}"
             remedies = "lower rollout.max_new_tokens, or let scoring.drop_rate drop such groups"
             raise RewardFailedError.after(1, self._name, where, f"{cause}; {remedies}")
-        return as_ids(tokens)
+        return Tokenised(tokens, types)
 
     def check(self, prompts: Sequence[tuple[Example, Messages]], new_tokens: int) -> None:
         """Raise for a row that it could never score. The first rows are tried, and the longest."""
@@ -67,7 +68,7 @@ class RewardModel:
             raise InputError(f"{with_images.where} has images, but the reward {self._name} is given only text")
         longest = max(prompts, key=lambda prompt: len(str(prompt[1])))
         lengths = {
-            example.where: len(self._encoded([*messages, {"role": "assistant", "content": ""}], example.where))
+            example.where: len(self._encoded([*messages, {"role": "assistant", "content": ""}], example.where).tokens)
             for example, messages in (*prompts[:_TRIED_AT_THE_START], longest)
         }
         where, length = max(lengths.items(), key=lambda item: item[1])
@@ -78,18 +79,21 @@ class RewardModel:
             raise InputError(f"{fault}; data.max_prompt_tokens and data.overlong=drop can leave such rows out")
         log.warning("%s, so a reply of %d may not fit. That is a failure: nothing is cut", fault, new_tokens)
 
-    def _encoded(self, messages: Messages, where: str) -> list[int]:
+    def _encoded(self, messages: Messages, where: str) -> Tokenised:
         if not messages:
-            return []
+            return Tokenised(as_ids([]), None)
         if any(conversations.has_images(message) for message in messages):
             raise InputError(f"{where}: the conversation has images, and a reward model is given only text")
         if self._template:
             text = self._template.text(with_arguments_as_objects(messages), {"add_generation_prompt": False}, where)
-            return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+            return Tokenised(as_ids(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]), None)
         *earlier, reply = (message["content"] or "" for message in conversations.flattened(messages))
         prompt = "\n\n".join(earlier)
-        texts = (prompt, reply) if self._tokenizer.sep_token else (prompt + reply,)
-        return list(self._tokenizer(*texts, verbose=False)["input_ids"])
+        # In a batch of one, as a lone pair with an empty reply would be taken for a single text.
+        batch = ([prompt], [reply]) if self._tokenizer.sep_token else ([prompt + reply],)
+        encoded = self._tokenizer(*batch, verbose=False)
+        types = as_ids(encoded["token_type_ids"][0]) if "token_type_ids" in encoded else None
+        return Tokenised(as_ids(encoded["input_ids"][0]), types)
 
 
 def _read_config(folder: Path) -> Any:

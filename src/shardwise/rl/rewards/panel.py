@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from shardwise.base import threads
 from shardwise.rl.data.examples import Example
 from shardwise.rl.records import results
-from shardwise.rl.records.arrays import Ids
 from shardwise.rl.records.trajectory import Trajectory
 from shardwise.rl.rewards.messages import Moment, Score
 from shardwise.rl.rewards.scorer import RewardFailedError, Scorer
 from shardwise.rl.rewards.settings import JUDGE, MODEL_PREFIX, JudgeSettings, ScoringSettings, is_function
+from shardwise.rl.rewards.tray import Tokenised
 
 if TYPE_CHECKING:  # most runs have neither, and need not import what they do
     from shardwise.rl.rewards.judge import JudgeReward
     from shardwise.rl.rewards.model import RewardModel
 
-PutOnTray = Callable[[Path, Sequence[Ids]], Future[list[float]]]
+PutOnTray = Callable[[Path, Sequence[Tokenised]], Future[list[float]]]
 
 
 class PendingScores(NamedTuple):
@@ -80,7 +80,7 @@ class Panel:
     ) -> PendingScores:
         """Start to score a group. Nothing has been started if this raises for a conversation."""
         sequences = {
-            model: [model.tokens(each.messages, example.where) for each in trajectories]
+            model: [model.tokenise(each.messages, example.where) for each in trajectories]
             for model in self.models.values()
         }
         of_functions: Sequence[Future[list[Score]]] = ()

@@ -9,13 +9,21 @@ from typing import NamedTuple
 from shardwise.base import threads
 from shardwise.rl.records.arrays import Ids
 
-Classify = Callable[[dict[Path, list[Ids]]], dict[Path, list[float]]]
-"""By a reward model's folder: its logit for each sequence. It may block."""
+
+class Tokenised(NamedTuple):
+    """A conversation, as a reward model reads it."""
+
+    tokens: Ids
+    types: Ids | None  # of each token, if the tokenizer tells the texts of a pair apart so
+
+
+Classify = Callable[[dict[Path, list[Tokenised]]], dict[Path, list[float]]]
+"""By a reward model's folder: its logit for each conversation. It may block."""
 
 
 class _OnTray(NamedTuple):
     folder: Path
-    sequences: Sequence[Ids]
+    sequences: Sequence[Tokenised]
     logits: Future[list[float]]
 
 
@@ -30,7 +38,7 @@ class Tray:
         self._open = set(range(groups))
         self._entries: dict[int, list[_OnTray]] = defaultdict(list)
 
-    def put(self, group: int, folder: Path, sequences: Sequence[Ids]) -> Future[list[float]]:
+    def put(self, group: int, folder: Path, sequences: Sequence[Tokenised]) -> Future[list[float]]:
         self._entries[group].append(_OnTray(folder, sequences, Future()))
         return self._entries[group][-1].logits
 
@@ -46,7 +54,7 @@ class Tray:
             self._pool.submit(self._run, entries)
 
     def _run(self, entries: list[_OnTray]) -> None:
-        wanted: dict[Path, list[Ids]] = defaultdict(list)
+        wanted: dict[Path, list[Tokenised]] = defaultdict(list)
         for entry in entries:
             wanted[entry.folder] += entry.sequences
         try:

@@ -16,6 +16,8 @@ from shardwise.rl.records.packing import Indices, Line, Routes
 from shardwise.rl.trainer.settings import OptimSettings, TrainerSettings
 from shardwise.weights.sync.settings import SyncSettings
 
+TOKEN_TYPES = "token_types"  # the one column that a model itself reads, if it is a classifier
+
 
 class Companion(msgspec.Struct, frozen=True):
     """A language model beside the policy, on the same ranks."""

@@ -14,7 +14,7 @@ from shardwise.rl.algorithms.settings import LOSSES, SFT, VALUE, AlgorithmSettin
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer.batching import Plan
 from shardwise.rl.trainer.entries import DatumChecker
-from shardwise.rl.trainer.messages import BatchResult, Entry, MicroBatch, PassResult, Sums, TrainerSetup
+from shardwise.rl.trainer.messages import TOKEN_TYPES, BatchResult, Entry, MicroBatch, PassResult, Sums, TrainerSetup
 from shardwise.rl.trainer.replay import routing_metrics
 
 _READ_BY_OUR_LOSSES = ("advantages", "rollout_logprobs", "reference_logprobs")
@@ -36,7 +36,7 @@ class Pass:
         self._loss, self._algorithm, settings = loss, setup.algorithm, setup.trainer
         routing = setup.routing if settings.replay_routing else None
         entries = reader.entries(data, MODELS_OWN if loss == SFT else setup.distribution, routing)
-        self._columns = [] if loss is None else _columns_for(loss, setup.algorithm, entries)
+        self._columns = _model_inputs(entries) if loss is None else _columns_for(loss, setup.algorithm, entries)
         self._has_gradient = loss is not None and _can_have_gradient(loss, setup.algorithm, entries)
         self.shares = shares
         self._plan = Plan(entries, self.shares, settings.most_tokens, packed=reader.limits.obstacle is None)
@@ -79,6 +79,10 @@ class Pass:
             metrics |= routing_metrics(self._routing)
         metrics |= {"tokens/trained": self._trained, "tokens/computed": self._computed}
         return PassResult(sums.loss, metrics, sums, self.logprobs)
+
+
+def _model_inputs(entries: Sequence[Entry]) -> list[str]:
+    return [TOKEN_TYPES] if all(TOKEN_TYPES in entry.datum for entry in entries) else []
 
 
 def _can_have_gradient(loss: str, settings: AlgorithmSettings, entries: Sequence[Entry]) -> bool:

@@ -20,7 +20,7 @@ from shardwise.rl.records.arrays import Ids, Reals
 from shardwise.rl.records.datum import Datum
 from shardwise.rl.trainer import roles
 from shardwise.rl.trainer.entries import DatumChecker, Picture
-from shardwise.rl.trainer.messages import DeviceFacts, Duty, PassResult, StepResult, TrainerSetup
+from shardwise.rl.trainer.messages import TOKEN_TYPES, DeviceFacts, Duty, PassResult, StepResult, TrainerSetup
 from shardwise.rl.trainer.passes import Pass
 from shardwise.rl.trainer.roles import CRITIC, POLICY, REFERENCE, TEACHER
 from shardwise.rl.trainer.worker import Part, TrainerWorker
@@ -146,9 +146,14 @@ class Trainer:
         """
         return self._forward(data, roles.resolve(self._setup, model))
 
-    def classify(self, sequences: Sequence[Ids], folder: str) -> list[float]:
-        """The logit that the one-label classifier in `folder` gives each. They are in its own tokenizer's ids."""
+    def classify(self, sequences: Sequence[Ids], folder: str, token_types: Sequence[Ids] = ()) -> list[float]:
+        """The logit that the one-label classifier in `folder` gives each. They are in its own tokenizer's ids.
+
+        `token_types` are for an encoder that tells the two texts of a pair apart by them.
+        """
         data = [Datum(tokens, np.arange(len(tokens)) == len(tokens) - 1) for tokens in sequences]
+        for datum, types in zip(data, token_types, strict=False):
+            datum[TOKEN_TYPES] = types
         return [float(logits[-1]) for logits in self._forward(data, roles.classifier_name(folder))]
 
     def forward_backward(

@@ -15,7 +15,7 @@ from shardwise.rl.trainer.fsdp import sharding
 from shardwise.rl.trainer.fsdp.backend import local_parts
 from shardwise.rl.trainer.fsdp.mesh import build_meshes
 from shardwise.rl.trainer.fsdp.precision import ExactParameters
-from shardwise.rl.trainer.messages import Duty, MicroBatch, ModelLimits, TrainerSetup
+from shardwise.rl.trainer.messages import TOKEN_TYPES, Duty, MicroBatch, ModelLimits, TrainerSetup
 from shardwise.weights import device
 from shardwise.weights.adapters.module import reshard, slots_of
 from shardwise.weights.checkpoint.load import load
@@ -56,7 +56,8 @@ class ClassifierBackend(ReadOnly):
 
     def _logits(self, batch: MicroBatch) -> Tensor:
         sequences = [entry.datum.read("tokens") for entry in batch.entries]
-        logits = classify(self._model, sequences or [self._filler()], self._device)
+        types = [entry.datum.read(TOKEN_TYPES) for entry in batch.entries if TOKEN_TYPES in batch.columns]
+        logits = classify(self._model, sequences or [self._filler()], self._device, types)
         owners = np.arange(len(sequences)).repeat([len(entry.trained()) for entry in batch.entries])
         return logits[device.upload(torch.from_numpy(owners), self._device)]
 
