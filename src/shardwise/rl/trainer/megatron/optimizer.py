@@ -79,8 +79,8 @@ class DistributedUpdate:
         settings, norm = self._settings, float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):
             if settings.max_grad_norm and norm > settings.max_grad_norm:
-                # The optimizer's gradients are views of the buffers.
-                self.wrapped.scale_gradients(settings.max_grad_norm / (norm + CLIP_EPSILON))
+                for buffer in self._buffers:  # of which the optimizer's gradients are views
+                    buffer.grad_data.mul_(settings.max_grad_norm / (norm + CLIP_EPSILON))
             for group in self.optimizer.param_groups:  # a restore may have brought another run's settings
                 group.update(lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
             self.optimizer.step_with_ready_grads()
