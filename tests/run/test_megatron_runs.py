@@ -78,7 +78,7 @@ def test_agents_a_critic_and_a_teacher_work_beside_it(runs, tiny):
 def test_a_bfloat16_run_resumes_bit_for_bit_and_moves_the_planned_bytes(tmp_path, tiny):
     runs = Runs(tmp_path, tiny("qwen3_moe", **EVEN, num_experts=4, tie_word_embeddings=True))
     settings = [MEGATRON, "trainer.ranks=4", "trainer.pp=2", "trainer.ep=2", "model.dtype=bfloat16"]
-    settings += ["launch.colocate=true", f"data.val={runs.data}"]
+    settings += ["launch.colocate=true", f"data.val={runs.data}", "val.every=1"]
     settings += ["trainer.offload.optimizer=host", "trainer.offload.optimizer_fraction=0.5"]
     on_megatron(runs, "plain", *settings)
     on_megatron(runs, "run", *settings, "run.steps=2")
