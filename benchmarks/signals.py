@@ -1,6 +1,6 @@
 """The examples of distillation and PPO on three seeds, and a step of distillation beside TRL's.
 
-`speed` takes about 2 minutes on two cores, `distil` 4 and `ppo` 7.
+Each part takes some minutes on two cores, so they are run one at a time.
 """
 
 import argparse
@@ -83,16 +83,23 @@ def draw(runs: list[Lines], curve: Curve, path: Path) -> None:
 
 
 def race(settings: list[str]) -> list[list[str]]:
-    """Each prompt is sampled once, as TRL's trainer does. The first step warms up."""
-    common = [f"rollout.prompts={SAMPLES}", "rollout.n=1", f"run.steps={TIMED_STEPS + 1}", "data.val=null", *settings]
-    programs = {"shardwise": OURS} | {f"TRL, micro-batches of {size}": [TRL, str(size)] for size in TRL_MICRO_BATCHES}
-    rates = {}
-    for name, program in programs.items():
-        timed = run(program, "distil", *common).metrics[1:]
-        rates[name] = SAMPLES / statistics.fmean(line["time/step"] for line in timed)
-    print_table(["Distillation", "Samples a second"], [[name, f"{rate:.2f}"] for name, rate in rates.items()])
-    ours, *theirs = rates.values()
-    return [judged("distillation, faster than TRL", ours / max(theirs), "x", at_least=2)]
+    """TRL's trainer has no groups, and reads every sample's prompt. Ours is timed with the example's, and without."""
+
+    def rate(program: list, *more: str) -> float:
+        lines = run(program, "distil", f"run.steps={TIMED_STEPS + 1}", "data.val=null", *more, *settings).metrics
+        return SAMPLES / statistics.fmean(line["time/step"] for line in lines[1:])  # the first step warms up
+
+    singly = f"rollout.prompts={SAMPLES}", "rollout.n=1"
+    ours = {"8 prompts x 3": rate(OURS, "rollout.prompts=8", "rollout.n=3"), "24 prompts x 1": rate(OURS, *singly)}
+    theirs = {f"micro-batches of {size}": rate([TRL, str(size)], *singly) for size in TRL_MICRO_BATCHES}
+    rows = [
+        [f"{program}, {name}", f"{each:.2f}"]
+        for program, rates in (("shardwise", ours), ("TRL", theirs))
+        for name, each in rates.items()
+    ]
+    print_table(["Distillation", "Samples a second"], rows)
+    best = max(theirs.values())
+    return [judged(f"{name}, faster than TRL", each / best, "x", at_least=2) for name, each in ours.items()]
 
 
 def main() -> None:

@@ -4,9 +4,8 @@ import sys
 from pathlib import Path
 
 import datasets
-import torch
 import trl
-from step_trl import Recorder, rows_of, tokenizer_for
+from step_trl import Recorder, common_settings, rows_of, tokenizer_for
 
 from shardwise.config.parsing import parse
 
@@ -15,26 +14,13 @@ def main() -> None:
     """The first argument is the number of samples in a micro-batch."""
     micro_batch, config = int(sys.argv[1]), parse(sys.argv[2:])
     assert config.rollout.n == 1, "this trainer samples each prompt once"
-    on_gpu = torch.accelerator.is_available()
     settings = trl.DistillationConfig(
-        output_dir=config.run.dir,
-        max_steps=config.run.steps,
-        seed=config.run.seed,
-        learning_rate=config.optim.lr,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
+        **common_settings(config),
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=config.rollout.prompts // micro_batch,
         max_completion_length=config.rollout.max_new_tokens,
         beta=1.0,  # the reverse KL, which ours estimates
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
         teacher_model_init_kwargs={"dtype": "float32"},
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
     )
     trl.DistillationTrainer(
         config.model.path,

@@ -53,9 +53,29 @@ def rows_of(config) -> list[dict]:
     ]
 
 
+def common_settings(config) -> dict:
+    """Those that all of TRL's trainers take."""
+    on_gpu = torch.accelerator.is_available()
+    return {
+        "output_dir": config.run.dir,
+        "max_steps": config.run.steps,
+        "seed": config.run.seed,
+        "learning_rate": config.optim.lr,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": False,
+        "model_init_kwargs": {"dtype": "float32"},
+        "bf16": on_gpu,
+        "use_cpu": not on_gpu,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+    }
+
+
 def main() -> None:
     config = parse(sys.argv[1:])
-    recorder, on_gpu = Recorder(Path(config.run.dir, "metrics.jsonl")), torch.accelerator.is_available()
+    recorder = Recorder(Path(config.run.dir, "metrics.jsonl"))
     score = BUILT_IN.get(config.reward) or plugins.load("reward", config.reward)
 
     def reward(completions, answer, **_):
@@ -66,12 +86,7 @@ def main() -> None:
     tool_turns = config.agent.max_turns - 1 if tools else 0
     longest = config.rollout.max_new_tokens
     settings = trl.GRPOConfig(
-        output_dir=config.run.dir,
-        max_steps=config.run.steps,
-        seed=config.run.seed,
-        learning_rate=config.optim.lr,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
+        **common_settings(config),
         num_generations=config.rollout.n,
         per_device_train_batch_size=MICRO_BATCH,
         gradient_accumulation_steps=config.rollout.prompts * config.rollout.n // MICRO_BATCH,
@@ -79,13 +94,6 @@ def main() -> None:
         generation_kwargs={"max_new_tokens": longest},
         max_tool_calling_iterations=tool_turns or None,
         beta=0.0,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
     )
     dataset = datasets.Dataset.from_list(rows_of(config))
     trainer = trl.GRPOTrainer(

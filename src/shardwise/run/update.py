@@ -124,7 +124,8 @@ def _mini_batch(verbs: Verbs, groups: Groups, advantages: Advantages, config: Co
 
 
 def _critics_data(groups: Groups, values: ByToken, returns: ByToken, config: Config) -> list[Datum]:
-    trajectories, old_values, targets = ([each for row in rows for each in row] for rows in (groups, values, returns))
+    trajectories = [trajectory for group in groups for trajectory in group]
+    old_values, targets = ([each for row in rows for each in row] for rows in (values, returns))
     lengths, weights = _lengths_and_weights(trajectories, config)
     data = []
     for at, trajectory in enumerate(trajectories):

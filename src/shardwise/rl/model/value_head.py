@@ -37,7 +37,8 @@ def attach(model: Any) -> None:
 def values(model: Any, states: Tensor) -> Tensor:
     """For hidden states of [tokens, width]. In fp32, as bf16 would round a value to two digits."""
     head = model.get_submodule(NAME)
-    return (states.float() * head.weight.float()).sum(-1) + head.bias.float()
+    found: Tensor = (states.float() * head.weight.float()).sum(-1) + head.bias.float()
+    return found
 
 
 def stored_in(folder: Path, model: Any) -> set[str]:
