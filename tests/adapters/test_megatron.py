@@ -132,11 +132,21 @@ WITH_MASTERS = {
 }
 
 
+def pull_from_transformers(state, folder):
+    source = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with Publisher(source, "127.0.0.1:0", rank=0, world_size=1) as publisher:
+        publisher.push(0)
+        with Subscriber(state, publisher.address) as subscriber:
+            subscriber.pull(0)
+
+
 def fill_and_take_an_idle_step(folder):
     for name, options in WITH_MASTERS.items():
         loop = Loop(folder, Layout(), lr=0.0, **options)
         if name == "distributed":
             restore(folder / "whole", model=loop.state)
+        elif name == "offloaded":
+            pull_from_transformers(loop.state, folder)
         else:
             load(loop.state, folder)
         loop.train(0)
@@ -190,6 +200,11 @@ def try_what_is_not_mapped(folder, with_experts, with_own_head):
     (stage,), config = build_stages(with_experts, Layout(ep=2))
     with pytest.raises(InputError, match="split over ranks"):
         save(folder / "refused", model=stage)
+
+    loop = Loop(folder, Layout(), distributed=False)
+    loop.stages[0].use_forward_hook = True  # as under a layer-wise optimizer, which 0.16 cannot overlap
+    with pytest.raises(InputError, match="a mix of two steps"):
+        save(folder / "refused", model=loop.state)
 
     loop = Loop(folder, Layout(), torch.bfloat16)
     bare = MegatronModel(unwrap(loop.stages[0]), loop.state.counterpart.config)

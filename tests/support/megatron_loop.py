@@ -111,6 +111,7 @@ def build_stages(folder, layout, dtype=torch.float32, **changes):
         # Batched, virtual stages on two ranks would mix up what is sent forward and what is sent back.
         "overlap_p2p_comm": bool(layout.virtual),
         "batch_p2p_comm": not layout.virtual,
+        "microbatch_group_size_per_vp_stage": ROWS // 2,
     }
     config = TransformerConfig(**settings | changes)
     stages = [

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardwise.errors import InputError
+
 _DDP = "megatron.core.distributed.distributed_data_parallel.DistributedDataParallel"
 _OPTIMIZER = "megatron.core.optimizer.optimizer.MegatronOptimizer"
 _HYBRID = "megatron.core.optimizer.cpu_offloading.hybrid_optimizer.HybridDeviceOptimizer"
@@ -87,28 +89,39 @@ def own_ranges(ddps: Iterable[Any]) -> dict[torch.Tensor, slice]:
     Only this is sure to be current after a step: `overlap_param_gather` leaves the rest to the next forward pass.
     """
     ranges = {}
-    for group in _bucket_groups(ddps):
-        for bucket in group.buckets:
-            size = len(bucket.param_data) // group.intra_distributed_optimizer_instance_size
-            start = bucket.param_data.storage_offset() + group.intra_distributed_optimizer_instance_rank * size
-            for parameter in bucket.params:
-                if _share_memory(parameter, bucket.param_data):  # else another DDP has taken it over
-                    first = start - parameter.storage_offset()
-                    ranges[parameter] = slice(max(0, first), max(0, first + size))
+    for ddp in ddps:
+        for group in _bucket_groups(ddp):
+            for bucket in group.buckets:
+                if bucket.param_data is not None:
+                    ranges |= _own_ranges_in(bucket, group)
+                elif ddp.use_forward_hook:
+                    raise InputError(
+                        "with overlap_param_gather and a layer-wise optimizer, the parameters are a mix of two steps "
+                        "until the next forward pass; turn overlap_param_gather off"
+                    )
     return ranges
 
 
 def finish_gathering(ddps: Iterable[Any]) -> None:
     """Wait for the all-gathers of parameters that are under way. It starts none."""
-    for group in _bucket_groups(ddps):
+    for group in chain.from_iterable(map(_bucket_groups, ddps)):
         if group.param_gather_handle is not None:
             group.param_gather_handle.wait()
 
 
-def _bucket_groups(ddps: Iterable[Any]) -> Iterator[Any]:
-    for ddp in ddps:
-        if ddp.ddp_config.use_distributed_optimizer:
-            yield from (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
+def _bucket_groups(ddp: Any) -> list[Any]:
+    return [*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups]
+
+
+def _own_ranges_in(bucket: Any, group: Any) -> dict[torch.Tensor, slice]:
+    """The ranks share a bucket out evenly, wherever its parameters begin and end."""
+    size = len(bucket.param_data) // group.intra_distributed_optimizer_instance_size
+    start = bucket.param_data.storage_offset() + group.intra_distributed_optimizer_instance_rank * size
+    return {
+        each: slice(max(0, start - each.storage_offset()), max(0, start + size - each.storage_offset()))
+        for each in bucket.params
+        if _share_memory(each, bucket.param_data)  # else another DDP has taken it over
+    }
 
 
 def _origins(link: Any) -> Iterator[tuple[torch.Tensor, tuple[torch.Tensor, int]]]:
