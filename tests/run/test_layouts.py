@@ -27,13 +27,18 @@ def assert_close_runs(runs, name, other):
     ],
 )
 def test_any_layout_gives_the_run_of_one_rank(tmp_path, tiny, architecture, changes, first, then):
-    runs = Runs(tmp_path, tiny(architecture, **changes))
+    compare_with_one_rank(tmp_path, tiny(architecture, **changes), first, then)
+
+
+def compare_with_one_rank(tmp_path, model, first, then):
+    """Two steps on the first layout, an export, and a third step on the other."""
+    runs = Runs(tmp_path, model)
     runs.train("plain", "algorithm.kl_coef=0.05")
     runs.train("run", "algorithm.kl_coef=0.05", "run.steps=2", *first.split())
     assert runs.main(["export", tmp_path / "run", tmp_path / "out"]).code == 0
     load(trained := models.on_meta(runs.model), tmp_path / "run" / "checkpoints" / "step-2")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert torch.equal(models.logits(exported), models.logits(trained))
+    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
     runs.train("run", "algorithm.kl_coef=0.05", *then.split())
     assert_close_runs(runs, "run", "plain")
 

@@ -1,11 +1,9 @@
 """Whole runs with context and expert parallelism: sync, checkpoints and export follow from the layout."""
 
 import pytest
-import torch
 import transformers
 
-from shardwise import load
-from tests.run.test_layouts import LORA, assert_close_runs
+from tests.run.test_layouts import LORA, assert_close_runs, compare_with_one_rank
 from tests.support import models
 from tests.support.runs import Runs
 
@@ -36,16 +34,7 @@ OFFLOADED = "trainer.offload.params=host trainer.offload.optimizer=disk trainer.
 def test_it_is_the_run_of_one_rank_also_when_resumed_on_another_layout(
     tmp_path, tiny, architecture, changes, first, then
 ):
-    runs = Runs(tmp_path, tiny(architecture, **changes))
-    runs.train("plain", "algorithm.kl_coef=0.05")
-    runs.train("run", "algorithm.kl_coef=0.05", "run.steps=2", *first.split())
-    assert runs.main(["export", tmp_path / "run", tmp_path / "out"]).code == 0
-    load(trained := models.on_meta(runs.model), tmp_path / "run" / "checkpoints" / "step-2")
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
-    assert runs.main(["eval", tmp_path / "run", f"data.val={runs.data}"]).code == 0
-    runs.train("run", "algorithm.kl_coef=0.05", *then.split())
-    assert_close_runs(runs, "run", "plain")
+    compare_with_one_rank(tmp_path, tiny(architecture, **changes), first, then)
 
 
 @WIDE
@@ -54,6 +43,7 @@ def test_so_is_it_with_adapters(tmp_path, tiny):
     runs.train("plain", *LORA)
     runs.train("run", *LORA, "trainer.ranks=4", "trainer.cp=2", "trainer.ep=2")
     assert_close_runs(runs, "run", "plain")
+    assert runs.main(["eval", tmp_path / "run", f"data.val={runs.data}"]).code == 0
 
 
 @pytest.mark.parametrize(

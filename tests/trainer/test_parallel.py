@@ -154,7 +154,7 @@ def case(architecture, changes=None, *marks, **layout):
         case("qwen3_5_moe_text", cp=4, ep=4),  # two heads and one KV head; two recurrent key heads
         case("gpt_oss", {"num_attention_heads": 6, "num_key_value_heads": 3}, cp=2, ep=2, replicas=2),
         case("qwen3_moe", EVEN, cp=2, ep=2, tp=2),
-        case("deepseek_v3", ep=2, gradient_checkpointing=False),
+        case("deepseek_v3", None, WIDE, ep=2, gradient_checkpointing=False),
         *(case(each, None, WIDE, ep=4) for each in WITH_EXPERTS),
         *(case(each, None, WIDE, cp=2, ep=2) for each in WITH_EXPERTS),
         *(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 def exchange(rows: Tensor, to_each: list[int], from_each: list[int], group: dist.ProcessGroup) -> Tensor:
     """Send so many consecutive rows to each rank, and return those that arrive, in the order of their senders."""
-    arrived: Tensor = _Exchange.apply(rows, to_each, from_each, group)
+    arrived: Tensor = _Exchange.apply(rows, to_each, from_each, group)  # type: ignore[no-untyped-call]
     return arrived
 
 

@@ -47,7 +47,8 @@ class HeadTrade:
         own = deal.counts[self._rank]
         outgoing = tensor.transpose(0, 1).index_select(0, deal.heads)
         arrived = exchange(outgoing, deal.counts, [own] * self._ranks, self._part.group)
-        return arrived.unflatten(0, (self._ranks, own)).transpose(1, 2).flatten(0, 1)[: self._part.tokens].contiguous()
+        by_sender = torch.unflatten(arrived, 0, (self._ranks, own))
+        return by_sender.transpose(1, 2).flatten(0, 1)[: self._part.tokens].contiguous()
 
     def to_tokens(self, tensor: Tensor) -> Tensor:
         """From [all tokens, own heads, ...] back to [own tokens, heads, ...]."""

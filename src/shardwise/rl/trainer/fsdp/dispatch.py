@@ -85,7 +85,7 @@ def _through_all(
     outputs = exchange(own(tokens, numbers[:, None], token_weights[:, None]), from_each, to_each, group)
 
     by_choice = torch.empty_like(outputs).index_put_((order,), outputs)
-    return by_choice.unflatten(0, chosen.shape).sum(1)
+    return torch.unflatten(by_choice, 0, chosen.shape).sum(1)
 
 
 def _through_own(module: Any, forward: _Experts, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
