@@ -10,7 +10,8 @@ import transformers
 import shardwise
 from shardwise.rl.records.requests import Sampling
 from tests.run.test_session import ROWS, config_of, in_a_driver
-from tests.support.choices import read_by, routed_as, sampled_from
+from tests.support import models
+from tests.support.choices import mixtures_of, read_by, routed_as, sampled_from
 
 MANY_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 3, "norm_topk_prob": True, "num_hidden_layers": 6}
 
@@ -91,13 +92,18 @@ def gaps_with_and_without_the_experts(config):
         return replayed, session.forward_backward(data).metrics
 
 
-def test_replay_narrows_the_gap_in_bf16(runs, tiny):
-    model = tiny("qwen3_moe", **MANY_EXPERTS)
-    settings = f"model.path={model} model.dtype=bfloat16 trainer.replay_routing=true rollout.max_new_tokens=32"
+def test_replay_narrows_the_gap_in_bf16(runs):
+    """The routers' scores are close, so that rounding decides many choices and not only a few."""
+    model, folder = models.build("qwen3_moe", **MANY_EXPERTS), runs.root / "model"
+    for block in mixtures_of(model):
+        block.gate.weight.data = block.gate.weight[:1].data + 0.01 * block.gate.weight.data
+    model.save_pretrained(folder)
+    models.tokenizer().save_pretrained(folder)
+    settings = f"model.path={folder} model.dtype=bfloat16 trainer.replay_routing=true rollout.max_new_tokens=32"
     replayed, free = in_a_driver(runs, gaps_with_and_without_the_experts, config_of(runs, "run", *settings.split()))
     print(f"logprob_gap: {free['logprob_gap']:.2g} without replay, and with it {replayed}")
     assert replayed["routing/changed"] > 0
-    assert replayed["logprob_gap"] < free["logprob_gap"]
+    assert replayed["logprob_gap"] < 0.5 * free["logprob_gap"]
 
 
 def test_a_run_with_all_of_them(runs, tiny):

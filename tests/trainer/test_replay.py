@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 from shardwise import Datum, InputError
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.distribution import MODELS_OWN, Distribution
 from shardwise.rl.algorithms.nucleus import restrict
 from shardwise.rl.model import routing
+from shardwise.rl.model.build import on_meta
 from shardwise.rl.records.arrays import as_ids
 from shardwise.rl.records.choices import MOST_LISTED, Choices, Nuclei, NucleusLog, RoutingShape
 from shardwise.rl.records.packing import pack
@@ -58,17 +60,22 @@ def sampled_and_then_changed():
     return logits, torch.tensor(tokens[2:]), replay.nucleus_table(entries_of([datum])), [*members, possible]
 
 
-def test_scores_and_gradients_are_over_the_samplers_ids():
+def check_scores(on):
     logits, targets, table, members = sampled_and_then_changed()
     logits.requires_grad_()
-    logprobs, entropies = scores.score(logits, targets, DISTRIBUTION, fused=False, nuclei=table)
+    fused = scores.can_fuse(on, logits.dtype)
+    logprobs, entropies = scores.score(logits.to(on), targets.to(on), DISTRIBUTION, fused=fused, nuclei=table)
     expected = []
     for row, ids in enumerate(members):
         within = torch.distributions.Categorical(logits=logits[row, ids] / 0.7)
         expected.append(torch.stack([within.log_prob((ids == targets[row]).int().argmax()), within.entropy()]))
-    found, wanted = torch.stack([logprobs, entropies], 1), torch.stack(expected)
+    found, wanted = torch.stack([logprobs, entropies], 1).cpu(), torch.stack(expected)
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), logits) for each in (found, wanted)))
+
+
+def test_scores_and_gradients_are_over_the_samplers_ids():
+    check_scores(torch.device("cpu"))
 
 
 def restrict_a_slice():
@@ -132,10 +139,16 @@ def test_the_figures_of_a_pass():
 
 def test_a_router_that_would_give_an_expert_no_weight_is_refused():
     """DeepSeek-V2 reads its weights after it has masked the groups that it did not choose."""
-    config = models.config("deepseek_v3", **GROUPED).to_dict() | {"topk_method": "group_limited_greedy"}
-    config = models.transformers.DeepseekV2Config(**{key: config[key] for key in config if key != "model_type"})
-    with torch.device("meta"), pytest.raises(InputError, match="cannot replay DeepseekV2"):
-        routing.examine(models.transformers.DeepseekV2ForCausalLM(config))
+
+    def examined(method):
+        config = transformers.DeepseekV2Config(
+            num_hidden_layers=2, num_experts_per_tok=2, topk_method=method, **GROUPED
+        )
+        return routing.examine(on_meta("", torch.bfloat16, config))
+
+    assert examined("greedy") == RoutingShape((0, 1), 8, 2)
+    with pytest.raises(InputError, match="cannot replay DeepseekV2"):
+        examined("group_limited_greedy")
 
 
 def test_packing_shares_only_tokens_that_are_routed_alike():
