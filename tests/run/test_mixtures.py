@@ -134,6 +134,11 @@ def test_a_mixture_that_retires_prompts_resumes_bit_for_bit(runs, judge):
     assert (samples(runs, "run", range(1, 5)), runs.results("run")) == whole
 
 
+def test_plan_takes_a_mixture(runs, judge):
+    outcome = runs.main(["plan", runs.root / "mix.yaml"])
+    assert outcome.code == 0, outcome.err
+
+
 def test_a_run_whose_prompts_are_all_retired_saves_and_is_refused_before_a_model_loads(runs):
     settings = "data.retire_after=1", "val.passing=0", "run.steps=9", "rollout.ahead=1"
     outcome = runs.attempt("run", *settings)

@@ -4,6 +4,7 @@ from typing import Any
 
 from shardwise.base.sizes import parse_budget
 from shardwise.config import checks, parsing
+from shardwise.config.sources import sources_of
 
 
 def add_to(commands: Any) -> None:
@@ -18,11 +19,12 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     values = parsing.read_arguments(options.settings)
-    config = parsing.build({"data.train": ["-"], **values})
+    config = parsing.build(values, needs_data=False)
+    has_data = any(source.config.data.train for source in sources_of(config).values())
     checks.check_model_path(config)
     bandwidth = parse_budget(options.bandwidth.removesuffix("/s"))
     memory = parse_budget(options.device_memory) if options.device_memory else None
     from shardwise.cli.forecast.summary import as_text, forecast
 
-    found = forecast(config, has_data="data.train" in values, bandwidth=bandwidth, device_memory=memory)
+    found = forecast(config, has_data=has_data, bandwidth=bandwidth, device_memory=memory)
     print(json.dumps(found) if options.json else as_text(found))

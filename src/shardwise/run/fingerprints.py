@@ -72,7 +72,8 @@ def of_watched_files(config: Config) -> dict[str, str]:
 
 def differences(before: dict[str, str], now: dict[str, str]) -> list[str]:
     """Validation may be added or dropped, but rewards on two different files could not be compared."""
-    names = (before.keys() | now.keys()) - set(filter(is_of_validation, before.keys() ^ now.keys()))
+    one_sided = {name for name in before.keys() ^ now.keys() if is_of_validation(name)}
+    names = (before.keys() | now.keys()) - one_sided
     return sorted(name for name in names if before.get(name) != now.get(name))
 
 

@@ -237,11 +237,13 @@ def _samplings(config: Config, facts: files.ModelFacts) -> tuple[Sampling, Sampl
 def _check_takes_images(config: Config, folder: Path, where: str) -> None:
     import torch
 
-    from shardwise.rl.model import build, packed
+    from shardwise.rl.model import build, packed, vision
 
     obstacle = packed.obstacle(build.on_meta(folder, torch.float32)) if config.model.packing else "model.packing is off"
     if obstacle:
         raise InputError(f"{where}: images need packed sequences, which this model cannot take: {obstacle}")
+    if config.generator.engine == "vllm":
+        vision.Vision(folder, {}).check_for_vllm(where)
 
 
 def _limit(config: Config, facts: files.ModelFacts, new_tokens: int, *, trained: bool) -> Limit:

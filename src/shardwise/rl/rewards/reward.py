@@ -90,7 +90,7 @@ class Scoring:
 
 
 def _load(references: list[str]) -> Iterator[_Loaded]:
-    known = {**BUILT_IN, verl.NAME: verl.by_data_source}
+    known: dict[str, Function] = {**BUILT_IN, verl.NAME: verl.by_data_source}
     own = [each for each in references if each not in known]
     found = dict(zip(own, plugins.load_each("reward", own, "function", plugins.are_functions), strict=True))
     for reference in references:
