@@ -1,4 +1,4 @@
-"""`python -m tests.test_docs` writes the config reference again."""
+"""`python -m tests.test_docs` writes the references of the config and the API again."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from shardwise.config import parsing, schema
+from tests.support import api_reference
 from tests.support.processes import Process
 from tests.support.runs import fork_workers
 
@@ -29,6 +30,10 @@ def config_reference():
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text() == config_reference()
+
+
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs" / "api.md").read_text() == api_reference.page()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -90,3 +95,4 @@ def test_the_own_loop_runs_and_saves(clone):
 
 if __name__ == "__main__":
     (ROOT / "docs" / "config.md").write_text(config_reference())
+    (ROOT / "docs" / "api.md").write_text(api_reference.page())

@@ -1,0 +1,1 @@
+../../../../../../examples/mixture/rewards.py
