@@ -56,13 +56,13 @@ def clone(tmp_path, tiny):
 
 
 def test_the_manuals_commands_run(runs, clone):
-    """Those that need vLLM, Ray, a bucket or the reader's own files are only parsed, and have tests of their own."""
+    """Those that need vLLM, Ray, a bucket, GPUs or the reader's files are only parsed, and have their own tests."""
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("shardwise ")]
-    assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "eval", "verl"}
+    assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "eval", "verl", "init", "report"}
     for command in [["train", "examples/quickstart.yaml"], *commands]:
-        if re.search(r"engine=vllm|backend=ray|s3://|data\.train=\w+\.jsonl", " ".join(command)):
+        if re.search(r"engine=vllm|backend=ray|megatron|ranks=16|s3://|data\.train=\w+\.jsonl", " ".join(command)):
             if command[0] == "train":
                 with contextlib.chdir(clone):
                     parsing.build(parsing.read_arguments(command[1:]))

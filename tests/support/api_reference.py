@@ -11,6 +11,14 @@ OPENING = """# Python API
 Every name that `import shardwise` offers, as its docstring has it. [Train from Python](python.md),
 [your own loop](session.md) and [sync from your own trainer](sync.md) show them at work.
 """
+# Other modules of ours call these, and users are promised nothing of them.
+INTERNAL = {
+    "Datum": "names read pieces only with_choices to_wire",
+    "MegatronModel": "counterpart logical_state state_to_fill prepare_to_fill",
+    "Policy": "sampling",
+    "Publisher": "own_address",
+    "Session": "begin_saving",
+}
 
 
 def page():
@@ -27,6 +35,8 @@ def page():
 def _public_members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("shardwise.")]
     members = {name: each for base in reversed(ours) for name, each in vars(base).items() if not name.startswith("_")}
+    for name in INTERNAL.get(kind.__name__, "").split():
+        del members[name]
     callable_or_read = (property, cached_property, type(_public_members))
     return [(name, each) for name, each in members.items() if isinstance(each, callable_or_read) and each.__doc__]
 
@@ -34,6 +44,8 @@ def _public_members(kind):
 def _heading(name, value):
     if name.endswith("Error"):
         return f"Derives from {' and '.join(f'`{base.__name__}`' for base in value.__bases__)}.\n"
+    if name == "Policy":  # a run makes it
+        return ""
     return f"```text\n{name}{_parameters(value)}\n```\n"
 
 
@@ -46,7 +58,8 @@ def _member(owner, name, member):
 def _parameters(function):
     """Without annotations, whose aliases mean nothing outside the source."""
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return str(bare).replace("<factory>", "...")
 
 
 def _text(value):

@@ -29,12 +29,22 @@ _made = itertools.count()
 
 @dataclass(frozen=True)
 class PullReport:
+    """What a `pull` did.
+
+    Args:
+        bytes: that crossed the transports, also in a `fetch` before it.
+        seconds: from the lease to its confirmation; waiting for the version is not counted.
+        transport: such as `shm`, or `shm+tcp` if ranks were reached in different ways.
+        delta: whether only changes were sent.
+        verified: whether checksums were compared with the publisher's.
+    """
+
     version: int
-    bytes: int  # that crossed the transports, also in a `fetch` before it
-    seconds: float  # from the lease to its confirmation; waiting for the version is not counted
-    transport: str  # such as "shm", or "shm+tcp" if ranks were reached in different ways
+    bytes: int
+    seconds: float
+    transport: str
     delta: bool
-    verified: bool  # by checksums against the publisher
+    verified: bool
 
 
 class Subscriber:
