@@ -60,7 +60,16 @@ def test_the_manuals_commands_run(runs, clone):
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("shardwise ")]
-    assert {command for command, *_ in commands} == {"train", "plan", "check", "export", "eval", "verl", "init", "report"}
+    assert {command for command, *_ in commands} == {
+        "train",
+        "plan",
+        "check",
+        "export",
+        "eval",
+        "verl",
+        "init",
+        "report",
+    }
     for command in [["train", "examples/quickstart.yaml"], *commands]:
         if re.search(r"engine=vllm|backend=ray|megatron|ranks=16|s3://|data\.train=\w+\.jsonl", " ".join(command)):
             if command[0] == "train":
