@@ -48,8 +48,8 @@ def test_a_source_is_the_config_with_its_own_keys_and_a_saved_config_reads_back(
 
 
 def test_the_command_line_lists_rewards_and_removes_sources(parse, tmp_path):
-    config = parse(f"reward=last_number,{tmp_path}/f.py:two", "scoring.weights=2,.5", "sources.2024=null")
-    assert (config.rewards[0], config.scoring.weights, list(config.sources)) == ("last_number", [2, 0.5], ["plain"])
+    config = parse(f"reward=last_number,{tmp_path}/f.py:two", "scoring.weights=0,-.5", "sources.2024=null")
+    assert (config.rewards[0], config.scoring.weights, list(config.sources)) == ("last_number", [0, -0.5], ["plain"])
     assert parse("sources=null", f"data.train={tmp_path}/a.jsonl").sources == {}
 
 
@@ -72,7 +72,7 @@ def test_the_command_line_lists_rewards_and_removes_sources(parse, tmp_path):
         ("sources.2024.agent.environment=f.py:Game", "sources.2024: .* exclude each other"),
         ("data.train=x", "data.train and sources exclude each other"),
         ("data.drop_last=true", "cannot be combined with sources"),
-        ("scoring.weights=1,0", "scoring.weights must be a list of numbers above 0"),
+        ("scoring.weights=1,nan", "scoring.weights must be a list of numbers"),
         ("scoring.weights=1,2,3", "has 3 numbers, and reward names 2"),
         ("reward=contains,contains", "names contains twice"),
         ('reward=[{"contains":2}]', "their weights go in scoring.weights"),

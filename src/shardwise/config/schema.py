@@ -57,7 +57,7 @@ class Key(NamedTuple):
         if isinstance(kind, types.ListType) and isinstance(kind.item_type, types.LiteralType):
             return f"a list of {' and '.join(map(str, kind.item_type.values))}"
         if isinstance(kind, types.ListType) and isinstance(_bare(kind.item_type), types.FloatType):
-            return "a list of numbers above 0"
+            return "a list of numbers"
         nouns = {types.BoolType: "true or false", types.ListType: "text, or a list of it", types.DictType: "a mapping"}
         nouns[types.TupleType] = "two numbers from 0 to below 1"
         return "a size, such as 256MiB" if self.is_size else nouns.get(type(kind), "text")

@@ -1,6 +1,6 @@
 from typing import Annotated, Any
 
-from shardwise.base.settings import Count, CountOrZero, Fraction, Positive, Section, Text, doc
+from shardwise.base.settings import Count, CountOrZero, Fraction, Number, Positive, Section, Text, doc
 
 JUDGE, MODEL_PREFIX = "judge", "model:"
 
@@ -19,7 +19,7 @@ class ScoringSettings(Section, frozen=True):
         Fraction, doc("the part of all groups that may be dropped because a call failed for good; 0 stops the run")
     ] = 0.0
     kwargs: Annotated[dict[str, Any], doc("further arguments for the function")] = {}  # noqa: RUF012
-    weights: Annotated[list[Positive], doc("what each of several rewards counts for; by default 1")] = []  # noqa: RUF012
+    weights: Annotated[list[Number], doc("what each of several rewards counts for; by default 1")] = []  # noqa: RUF012
 
 
 class JudgeSettings(Section, frozen=True):
