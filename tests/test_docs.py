@@ -70,7 +70,7 @@ def test_the_manuals_commands_run(runs, clone):
         "init",
         "report",
     }
-    for command in [["train", "examples/quickstart.yaml"], *commands]:
+    for command in commands:
         if re.search(r"engine=vllm|backend=ray|megatron|ranks=16|s3://|data\.train=\w+\.jsonl", " ".join(command)):
             if command[0] == "train":
                 with contextlib.chdir(clone):
@@ -79,7 +79,7 @@ def test_the_manuals_commands_run(runs, clone):
         shorter = ["run.steps=2", "rollout.max_new_tokens=8", "algorithm.filter_rounds=2"] * (command[0] == "train")
         outcome = runs.main([*command, *shorter], partial(os.chdir, clone))
         assert outcome.code == 0, (command, outcome.err)
-    assert len([*clone.glob("*/config.json"), *clone.glob("*/adapter_config.json")]) == 3
+    assert len([*clone.glob("*/config.json"), *clone.glob("*/adapter_config.json")]) == 4
 
 
 def run_script(folder, script):

@@ -41,6 +41,8 @@ def test_each_trouble_is_told_once_with_a_key(change, finding, key, first):
 def test_what_is_no_trouble():
     assert troubles_after({"logprob_gap": None}) == troubles_after({"groups/flat": 1.0}, steps=4) == []
     assert troubles_after({"entropy": 0.01, "reward/mean": 0.95}) == []
+    watch = TroubleWatch(GRPO, [{"step": step, "length/truncated": 1.0} for step in range(1, 5)])
+    assert watch.see({"step": 5, "length/truncated": 0.1}) == []
     for settings in ({"algorithm.advantage": "gae"}, GRPO | {"teacher.path": "larger"}):
         assert troubles_after({"groups/flat": 1.0}, settings) == []
 

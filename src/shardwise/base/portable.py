@@ -170,7 +170,7 @@ def _nodes_of(definition: Definition) -> list[ast.FunctionDef | ast.Lambda]:
         if isinstance(node, ast.Lambda) and (definition.name, definition.line) == ("<lambda>", node.lineno):
             found.append(node)
         elif isinstance(node, ast.FunctionDef) and node.name == definition.name:
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if first == definition.line:
                 found.append(node)
     return found

@@ -67,8 +67,9 @@ class TroubleWatch:
         )
 
     def _replies_are_cut_off(self) -> tuple[str, str] | None:
+        """Not if the model has just learnt to stop."""
         part = _mean(self._latest, "length/truncated")
-        if part is None or part <= 0.5:
+        if part is None or min(part, self._latest[-1]["length/truncated"]) <= 0.5:
             return None
         return (
             f"most replies are cut off: {part:.0%} of those of {_WINDOW} steps reached the limit on their length",

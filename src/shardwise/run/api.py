@@ -63,7 +63,7 @@ def train(
         if not callable(callback):
             raise InputError(f"callback= takes a function, not {callback!r:.80}")
         plugins.check_call(callback, "callback=", "a step's metrics", {})
-    agent = {"tools": tools, "environment": environment, "rollout": rollout}
+    agent: dict[str, Any] = {"tools": tools, "environment": environment, "rollout": rollout}
     with configured(config, lora=lora, data=data, val=val, reward=reward, loss=loss, **agent) as parsed:
         summary = start(parsed, callback)
     return {} if summary is None else summary.as_mapping()

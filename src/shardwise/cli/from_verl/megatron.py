@@ -11,7 +11,7 @@ _LAYERS = f"{_ENGINE}.override_transformer_config"
 
 
 def is_wanted(given: Arguments) -> bool:
-    return given.ours("trainer.backend") == "megatron"
+    return bool(given.ours("trainer.backend") == "megatron")
 
 
 def translate_megatron(given: Arguments) -> dict[str, Any]:
