@@ -28,6 +28,7 @@ class DistributedUpdate:
 
     def __init__(self, model: Any, optim: OptimSettings, offload: OffloadSettings) -> None:
         self._settings = optim
+        self._has_gradient = False
         buffering = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.wrapped = DistributedDataParallel(model.config, buffering, model)
         self._buffers = [*self.wrapped.buffers, *self.wrapped.expert_parallel_buffers]
