@@ -88,7 +88,7 @@ def own_ranges(ddps: Iterable[Any]) -> dict[torch.Tensor, slice]:
 
     Only this is sure to be current after a step: `overlap_param_gather` leaves the rest to the next forward pass.
     """
-    ranges = {}
+    ranges: dict[torch.Tensor, slice] = {}
     for ddp in ddps:
         for group in _bucket_groups(ddp):
             for bucket in group.buckets:
@@ -156,10 +156,10 @@ def _updates(optimizer: Any) -> Iterator[tuple[torch.Tensor, tuple[torch.Tensor,
 
 
 def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
+    return bool(one.untyped_storage()._cdata == other.untyped_storage()._cdata)
 
 
-def _classes(*paths: str) -> tuple[type, ...]:
+def _classes(*paths: str) -> tuple[type[Any], ...]:
     """Those whose modules have been imported. The others can have no instances."""
     places = [path.rpartition(".") for path in paths]
     return tuple(getattr(sys.modules[module], name) for module, _, name in places if module in sys.modules)
