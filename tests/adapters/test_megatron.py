@@ -124,6 +124,22 @@ def test_a_push_is_one_steps_weights_while_the_gather_is_put_off(tmp_path, wrapp
     torch.testing.assert_close(saved, dict(engine.named_parameters()), rtol=0, atol=0)
 
 
+def train_and_publish_one_copy(folder):
+    loop = Loop(folder, Layout())
+    load(loop.state, folder)
+    loop.train(0)
+    engine = models.build("llama", 1, **SIZES)
+    with Publisher(loop.state, "127.0.0.1:0", rank=0, world_size=1) as publisher:
+        publisher.push(1)
+        with Subscriber(engine, publisher.address) as subscriber:
+            subscriber.pull(1)
+    torch.testing.assert_close(engine.state_dict(), next(plain_training(folder))[0].state_dict(), rtol=0, atol=1e-4)
+
+
+def test_with_no_overlap_any_one_data_parallel_copy_can_publish(tmp_path):
+    run_ranks(2, train_and_publish_one_copy, save_tiny("llama", tmp_path))
+
+
 WITH_MASTERS = {
     "whole": {"dtype": torch.bfloat16, "distributed": False},
     "distributed": {"dtype": torch.bfloat16},

@@ -47,6 +47,7 @@ class FrozenStage(ReadOnly):
         self._config.tie_word_embeddings = layout.architecture.tied  # the files may hold a head of their own
         self._stage = ModelStage(layout, self._config, type(counterpart.model.rotary_emb), self.compute_dtype)
         self._state = MegatronModel(self._wrap(self._stage.model), self._config)
+        self._state.divides_copies = True
 
     def load(self) -> None:
         load(self._state, self._setup.model.path, budget=self._setup.budget)

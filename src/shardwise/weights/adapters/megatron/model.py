@@ -34,6 +34,10 @@ class MegatronModel(nn.Module):
     without its padding, to which the model gives no probability from now on.
     """
 
+    # Whether each data-parallel rank stands for its own range alone, also where its copy of the others' is current.
+    # A caller's own loop may publish from one copy only, so there it is off.
+    divides_copies = False
+
     def __init__(self, model: nn.Module | Sequence[nn.Module], config: Any) -> None:
         from transformers import AutoModelForCausalLM
 
@@ -63,7 +67,8 @@ class MegatronModel(nn.Module):
 
     def logical_state(self, optimizer: Any = None) -> dict[str, list[Shard]]:
         """This rank's share of the weights as of the last step: the parameters, or the masters of `optimizer`."""
-        ranges = training.own_ranges(self._ddps())
+        ddps = [each for each in self._ddps() if self.divides_copies or each.use_forward_hook]
+        ranges = training.own_ranges(ddps)
         members = {each.parameter: each for each in training.members(optimizer)} if optimizer is not None else {}
         held = []
         for parameter, mapped in self.parameter_maps().items():
