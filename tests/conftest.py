@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,18 @@ def pytest_configure(config):
     chosen = [Path(config.invocation_params.dir, each.partition("::")[0]).resolve() for each in config.args]
     if not all(path.is_relative_to(_ROOT / "tests" / "gpu") for path in chosen):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `one_in(n)`, `make test` runs one of every n cases. Its place shifts, to miss no column."""
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("one_in"):
+            row, column = divmod(seen[item.function], marker.args[0])
+            seen[item.function] += 1
+            if column != row % marker.args[0]:
+                item.add_marker(pytest.mark.all_pairs)
 
 
 @pytest.hookimpl(wrapper=True)

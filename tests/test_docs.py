@@ -41,7 +41,7 @@ def test_links_and_config_keys_exist(page):
     text, keys = page.read_text(), list(schema.keys())
     assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
     sections = "|".join({key.partition(".")[0] for key in keys})
-    named = re.findall(rf"`((?:{sections})\.(?!md|py|json|safetensors)[a-z_.]+)[`=]", text)
+    named = re.findall(rf"`((?:{sections})\.(?!md|py|json|csv|safetensors)[a-z_.]+)[`=]", text)
     assert [name for name in named if name not in keys] == []
 
 

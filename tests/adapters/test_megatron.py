@@ -67,6 +67,7 @@ def publish_and_compute(address, mode):
         ("mixtral", Layout(tp=2, ep=2), "direct"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_files_to_megatron_to_transformers(tmp_path, architecture, layout, mode):
     source = transformers.AutoModelForCausalLM.from_pretrained(save_tiny(architecture, tmp_path))
     engine, address = models.build(architecture, 1, **SIZES | EXPERTS.get(architecture, {})), free_address()

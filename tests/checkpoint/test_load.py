@@ -47,6 +47,7 @@ def load_sharded(folder, emptied):
         *((name, False) for name in models.available("gpt_neox", "granitemoe", "olmo_hybrid", "sarvam_moe")),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_sharded_model_equals_from_pretrained(tiny, architecture, emptied):
     run_ranks(3, load_sharded, tiny(architecture), emptied)
 

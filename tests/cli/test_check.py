@@ -68,8 +68,8 @@ def a_mean_of_means():
 
 def a_lost_step_count():
     @around(TrainerWorker, "restore")
-    def _(original, self, path):
-        extra = original(self, path)
+    def _(original, self, model, path):
+        extra = original(self, model, path)
         for state in self.policy.optimizer.state.values():
             state["step"].zero_()
         return extra
@@ -92,6 +92,7 @@ def a_buffer_beyond_the_budget():
         (a_buffer_beyond_the_budget, [5]),
     ],
 )
+@pytest.mark.one_in(2)
 def test_each_fault_is_found(runs, fault, expected, dtype):
     found = failures(runs, "sync.budget=1MiB", f"model.dtype={dtype}", prepare=fault)
     assert found in (expected, expected[:1])

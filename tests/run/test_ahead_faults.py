@@ -51,6 +51,7 @@ def assert_each_step_was_trained_once(runs, prompts):
     ],
     ids=lambda each: each[1] if isinstance(each, tuple) else each.name,
 )
+@pytest.mark.one_in(2)
 def test_a_lost_worker_is_replaced(runs, prompts, victim, number):
     outcome = runs.attempt("run", *BASE, prepare=partial(strike_once, *victim, number))
     assert outcome.code == 0, outcome.err

@@ -114,6 +114,7 @@ def test_parking_that_fails_half_way_loses_nothing(tmp_path, monkeypatch, failin
 
 
 @pytest.mark.parametrize("settings", ["sync.mode=staged", "sync.mode=direct", "trainer.offload.optimizer=disk"])
+@pytest.mark.one_in(2)
 def test_taking_turns_changes_no_result(runs, undisturbed, settings):
     base = ("run.steps=6", "algorithm.kl_coef=0.05", "trainer.ranks=2")
     runs.train("run", *base, settings, "launch.colocate=true", "checkpoint.every=2")

@@ -94,6 +94,7 @@ def add_prediction_layer(folder, file="model.safetensors"):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("architecture", [*models.available(), "qwen2_5_vl"])
+@pytest.mark.one_in(2)
 def test_with_no_update_it_equals_the_original(tmp_path, tiny, export, architecture, dtype):
     base = copy_of(tiny(architecture), tmp_path, dtype, max_shard_size="100KB")
     begin(tmp_path, base)
@@ -102,6 +103,7 @@ def test_with_no_update_it_equals_the_original(tmp_path, tiny, export, architect
 
 
 @pytest.mark.parametrize("architecture", [*models.available(), "qwen2_5_vl"])
+@pytest.mark.one_in(2)
 def test_after_an_update_transformers_loads_the_trained_weights(tmp_path, tiny, export, architecture):
     trained = begin(tmp_path, tiny(architecture), update=0.01)
     torch.testing.assert_close(pretrained(export()).state_dict(), trained.state_dict(), rtol=0, atol=0)

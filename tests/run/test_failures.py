@@ -17,6 +17,7 @@ def as_in_a_terminal():
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 75)])
+@pytest.mark.one_in(2)
 def test_the_installed_command_leaves_nothing_behind(runs, number, code):
     command = runs.command("run", "run.steps=99999", f"reward={REWARDS}:with_alarm")
     with subprocess.Popen(

@@ -1,6 +1,7 @@
 """Whole runs on several sources, each with its own rewards or agent."""
 
 import json
+import os
 import re
 from collections import Counter
 
@@ -57,9 +58,8 @@ def write_rows(path, rows):
 
 
 @pytest.fixture
-def judge(runs, monkeypatch):
+def judge(runs):
     """The run's files, and a judge that counts the letters of what it is asked."""
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     (runs.root / "code.py").write_text(CODE)
     (runs.root / "judge.jinja").write_text("{{ row.task }}|{{ completion }}")
     (runs.root / "essays.csv").write_text("task,answer\non cats,g\non dogs,g\non us,g\n")
@@ -70,8 +70,13 @@ def judge(runs, monkeypatch):
         yield server
 
 
+def give_the_key():
+    """In the run's own process, which is a fork of one that may have started long before."""
+    os.environ["OPENAI_API_KEY"] = KEY
+
+
 def attempt(runs, name, *settings):
-    return runs.main(["train", runs.root / "mix.yaml", f"run.dir={runs.root / name}", *settings])
+    return runs.main(["train", runs.root / "mix.yaml", f"run.dir={runs.root / name}", *settings], give_the_key)
 
 
 def train(runs, name, *settings):

@@ -51,6 +51,7 @@ def strike_once(owner, method, call, number):
     ],
     ids=lambda each: each[1] if isinstance(each, tuple) else getattr(each, "name", each),
 )
+@pytest.mark.one_in(2)
 def test_the_run_ends_as_if_nothing_had_happened(runs, undisturbed, victim, number, settings):
     settings = [*BASE, *settings.split(), "checkpoint.every=2", "launch.silence=4"]
     outcome = runs.attempt("run", *settings, prepare=partial(strike_once, *victim, number))

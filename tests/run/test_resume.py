@@ -47,6 +47,7 @@ def assert_same(runs, name, expected):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.one_in(3)
 def test_a_killed_run_goes_on_bit_for_bit(runs, undisturbed, ranks, tier):
     settings = [
         *LONG,
@@ -90,6 +91,7 @@ def test_a_resume_on_another_layout_agrees_within_rounding(runs, undisturbed):
     ],
     ids=lambda each: each[1] if isinstance(each, tuple) else "",
 )
+@pytest.mark.one_in(2)
 def test_preemption_saves_the_last_finished_step(runs, undisturbed, victim, number, saved):
     settings = [*LONG, "trainer.ranks=2"]
     outcome = runs.attempt("run", *settings, prepare=partial(signal_everyone_in, *victim, number))

@@ -36,6 +36,7 @@ def test_reward_rises_and_the_folder_is_complete(runs):
     "setting",
     ["generator.replicas=2", "generator.replicas=4", "generator.batch=2", "sync.mode=direct", "scoring.workers=2"],
 )
+@pytest.mark.one_in(2)
 def test_how_samples_are_made_does_not_change_the_run(runs, undisturbed, setting):
     results, tensors = undisturbed()
     runs.train("run", setting)
@@ -56,6 +57,7 @@ def test_more_ranks_give_the_same_run_within_rounding(undisturbed, ranks):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gemma2", "gpt2", "gpt_neox", "gpt_oss", "mamba"])
+@pytest.mark.one_in(2)
 def test_other_architectures_train_and_the_trainer_reproduces_their_logprobs(tmp_path, tiny, architecture):
     runs = Runs(tmp_path, tiny(architecture))
     outcome = runs.train("run", "trainer.ranks=2", "algorithm.kl_coef=0.1")

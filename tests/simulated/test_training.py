@@ -72,6 +72,7 @@ def assert_same(lines, expected):
         (1, "trainer.ranks=2 launch.oversubscribe=true sync.transport=tcp", "staged on the host"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_run_on_accelerators_is_the_run_on_the_cpu(runs, on_the_cpu, devices, settings, said):
     outcome = runs.attempt("run", *COMMON, *settings.split(), prepare=partial(simulate, devices))
     assert (outcome.code, said in outcome.err, "warning" in outcome.err) == (0, True, False), outcome.err

@@ -133,6 +133,7 @@ def compare_with_plain(folder, batch, tokens, max_grad_norm=None, logits_at_once
         ("mamba", 1, 11, 40, {}),
     ],
 )
+@pytest.mark.one_in(2)
 def test_the_gradient_is_that_of_the_plain_computation(tiny, architecture, ranks, count, tokens, options):
     outcomes = run_ranks(ranks, compare_with_plain, tiny(architecture), samples(count), tokens, **options)
     ((passes, obstacle),) = {outcome[:2] for outcome in outcomes}
@@ -150,6 +151,7 @@ def test_the_gradient_is_that_of_the_plain_computation(tiny, architecture, ranks
         ("mixtral", {**EVEN, "num_local_experts": 4}, 2, {}),
     ],
 )
+@pytest.mark.one_in(2)
 def test_so_is_it_under_tensor_parallelism(tiny, architecture, changes, ranks, options):
     run_ranks(ranks, compare_with_plain, tiny(architecture, **changes), samples(11), 40, tp=2, **options)
 

@@ -65,6 +65,7 @@ def sync_three_versions(address, pair, transport, mode, dtypes):
         ("two_hosts", "nixl", "nixl"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_every_element_arrives(request, where, transport, used, pair, mode, dtypes):
     processes, ip = request.getfixturevalue(where)
     try:
