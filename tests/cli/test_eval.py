@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -98,3 +99,19 @@ def test_bad_input_is_refused_by_name(runs, tiny):
     ]:
         outcome = runs.main(["eval", *arguments])
         assert (outcome.code, outcome.out) == (2, "") and message in outcome.err, outcome.err
+
+
+def without_megatron():
+    sys.modules["megatron"] = None
+
+
+def test_it_needs_neither_the_teacher_nor_the_critic_nor_megatron(runs):
+    gone = (
+        "teacher.path=./no/teacher",
+        "critic.path=./no/critic",
+        "critic.warmup=1",
+        "algorithm.advantage=gae",
+    )
+    layout = "trainer.backend=megatron", "trainer.ranks=2", "trainer.pp=2"
+    settings = f"model.path={runs.model}", f"data.val={runs.data}", "rollout.max_new_tokens=3"
+    assert evaluated(runs, *settings, *gone, *layout, prepare=without_megatron)["val/length/mean"] > 0

@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -125,3 +126,9 @@ def test_a_teacher_and_a_critic_see_the_images(runs):
     runs.train("run", *SETTINGS, "algorithm.advantage=gae", f"teacher.path={runs.model}", "trainer.ranks=2")
     first, *_, last = runs.lines("run")
     assert abs(first["teacher/kl"]) < 1e-5 < abs(last["teacher/kl"]) and last["critic/value"] != 0
+
+
+def test_images_that_attend_both_ways_are_refused_for_vllm_before_it_starts(runs, tiny):
+    engine = "generator.engine=vllm", f"generator.python={sys.executable}"
+    outcome = runs.attempt("run", *SETTINGS, *engine, f"model.path={tiny('gemma3')}", "run.dry=true")
+    assert (outcome.code, "images need generator.engine=builtin" in outcome.err) == (2, True)

@@ -20,6 +20,9 @@ _ONLY_FOR_TRAINING = (
     "algorithm.advantage",
     "algorithm.loss",
     "critic.",
+    "teacher.",
+    "trainer.backend",
+    "trainer.pp",
 )
 
 
