@@ -67,7 +67,8 @@ class MegatronModel(nn.Module):
 
     def logical_state(self, optimizer: Any = None) -> dict[str, list[Shard]]:
         """This rank's share of the weights as of the last step: the parameters, or the masters of `optimizer`."""
-        ddps = [each for each in self._ddps() if self.divides_copies or each.use_forward_hook]
+        by_range = self.divides_copies or optimizer is not None  # a rank has the masters of its own range only
+        ddps = [each for each in self._ddps() if by_range or each.use_forward_hook]
         ranges = training.own_ranges(ddps)
         members = {each.parameter: each for each in training.members(optimizer)} if optimizer is not None else {}
         held = []
