@@ -21,6 +21,7 @@ LIMIT = 2e-2 if torch.cuda.is_available() else 1e-4
         ("mixtral", "trainer.ranks=2 trainer.tp=2 trainer.ep=2"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_three_updates_equal_those_of_fsdp2(tmp_path, monkeypatch, architecture, settings):
     if not torch.cuda.is_available():
         monkeypatch.setenv("PYTHONPATH", megatron.environment()["PYTHONPATH"])

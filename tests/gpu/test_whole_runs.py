@@ -55,7 +55,8 @@ def finished(runs):
     def outcome(name):
         result = started[name].result()
         assert result.returncode == 0, result.stdout + result.stderr
-        assert "warning:" not in result.stderr, result.stderr  # a shortcut that failed its trial, or a fallback
+        said = result.stderr.replace("warning: most replies are cut off", "")  # a random model never ends one
+        assert "warning:" not in said, said  # a shortcut that failed its trial, or a fallback
         assert "plain path" not in result.stderr, result.stderr
         return result
 
