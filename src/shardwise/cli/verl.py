@@ -41,11 +41,12 @@ def run(options: argparse.Namespace) -> None:
         print(schema.as_yaml(values), end="")
         return
     must_be_new = given.values.get("trainer.resume_mode") == "disable"
-    has_begun = has_checkpoints(config.checkpoint, Path(config.run.dir))
+    folder = Path(config.run.dir)
     if only_validates:
-        run_values(values | _for_this_machine(values), Path(config.run.dir) if has_begun and not must_be_new else None)
+        resumes = not must_be_new and has_checkpoints(config.checkpoint, folder)
+        run_values(values | _for_this_machine(values), folder if resumes else None)
         return
-    if must_be_new and has_begun:
+    if must_be_new and has_checkpoints(config.checkpoint, folder):
         raise InputError(f"trainer.resume_mode=disable, but {config.run.dir} has checkpoints; choose another folder")
     config = parsing.build(values | _for_this_machine(values))
     checks.check_surroundings(config)

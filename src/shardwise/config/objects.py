@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardwise.base import plugins
+from shardwise.config.sources import SOURCES, split_key
 from shardwise.errors import InputError
 
 
@@ -40,7 +41,6 @@ _ARGUMENTS = {
     "rollout": _Argument("agent.rollout", callable, "a function", "a file.py:function"),
 }
 _NAME_OF_KEY = {argument.key: name for name, argument in _ARGUMENTS.items()}
-_OF_A_SOURCE = re.compile(r"^sources\.([^.]+)\.")
 
 
 class PassedObjects:
@@ -72,7 +72,8 @@ class PassedObjects:
             del plugins.passed_from_python[self._names.pop()]
 
     def _named(self, key: str, value: Any) -> Any:
-        name = _NAME_OF_KEY.get(_OF_A_SOURCE.sub("", key))
+        source, own_key = split_key(key)
+        name = _NAME_OF_KEY.get(own_key)
         if name is None:
             return self.with_names(value, f"{key}.") if isinstance(value, Mapping) and _is_section(key) else value
         if isinstance(value, list | tuple) and (name == "tools" or (name == "reward" and _has_text(value))):
@@ -80,8 +81,8 @@ class PassedObjects:
         if not _ARGUMENTS[name].fits(value):
             return value
         if name in ("data", "val"):
-            source = _OF_A_SOURCE.match(key)
-            return [self._keep(value, f"{source[1]} {name}" if source else name)]
+            label = f"{source} {name}".removeprefix(f"{SOURCES}.") if source else name
+            return [self._keep(value, label)]
         parts = value if isinstance(value, list | tuple) else [value]
         return self._keep(value, "+".join(map(plugins.name_of, parts)))
 
@@ -101,5 +102,5 @@ def _has_text(values: Iterable[object]) -> bool:
 
 def _is_section(key: str) -> bool:
     """Whether objects may lie under it."""
-    within = _OF_A_SOURCE.sub("", f"{key}.")
-    return key == "sources" or any(each.startswith(within) for each in _NAME_OF_KEY)
+    _, within = split_key(f"{key}.")
+    return key == SOURCES or any(each.startswith(within) for each in _NAME_OF_KEY)
