@@ -20,6 +20,7 @@ from shardwise.weights.sync.bucket.records import DamagedObjectError
 from shardwise.weights.transport.host import Array
 
 _MOST_LANES = 16
+_THREAD_BYTES = 1 << 20  # for each further lane: its stack and heap, and the client's thread and chunks that feed it
 _LEAST_RANGE_BYTES, _MOST_RANGE_BYTES = 4 << 20, 32 << 20
 
 Result = TypeVar("Result")
@@ -61,8 +62,8 @@ class Downloads:
         chunk_bytes = min(max(budget // 8, 1), CHUNK_BYTES)
         self._range_bytes = _MOST_RANGE_BYTES if chunk_bytes == CHUNK_BYTES else chunk_bytes
         lane_bytes = chunk_bytes + 3 * tile_bytes  # a tile, and a decoded delta or a cast
-        self._lanes = min(max(budget // 2 // lane_bytes, 1), _MOST_LANES)
-        return self._lanes * lane_bytes
+        self._lanes = min(max(budget // 2 // (lane_bytes + _THREAD_BYTES), 1), _MOST_LANES)
+        return self._lanes * lane_bytes + (self._lanes - 1) * _THREAD_BYTES
 
     def map(self, work: Callable[..., Result], calls: Sequence[tuple[Any, ...]]) -> list[Result]:
         """`work(*call)` for each call, on the lanes. Nothing runs any more once this returns or raises."""
