@@ -27,11 +27,12 @@ from shardwise.rl.trainer.worker import Part, TrainerWorker
 from shardwise.rl.workers.placement import Placement
 from shardwise.rl.workers.remote import Arguments, Pending, Remote, Result, Spec
 from shardwise.rl.workers.workers import Workers
+from shardwise.weights import device
 from shardwise.weights.checkpoint import adapter, values
 from shardwise.weights.sync.staging import Slots
 
 # Whoever offloads to disk is short of host memory, and glibc would keep much of what is saved as free heap.
-_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
+_RETURN_FREED_MEMORY = {device.MMAP_THRESHOLD_VARIABLE: str(256 << 10)}
 _CALLS_AHEAD = 2  # of the one that a rank works on, so that it never waits for the driver
 _IMAGES_AT_ONCE = 64
 _IMAGES_REMEMBERED = 1 << 16

@@ -184,6 +184,7 @@ class TrainerWorker:
 
     def begin_pass(self, loss: str | None) -> None:
         """Load the loss, if this is its first use."""
+        device.keep_freed_memory(self._device)  # not sooner: what loading frees is of no use to a pass
         self._outcomes = []
         if loss is not None and loss not in self._objectives:
             self._objectives[loss] = Objective(loss, self._setup.algorithm)

@@ -28,17 +28,27 @@ _DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
 }
+# How long an OpenMP thread spins before it sleeps. The default, 300,000, burns the time that a busy host would give
+# the thread that it waits for. This still bridges the gap between two operations.
+_SPINS = 2000
+
+
+def _thread_settings(sharing: int) -> dict[str, str]:
+    """For a worker that computes at the same time as `sharing - 1` others."""
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+    settings = {"OMP_NUM_THREADS": str(max(1, cores // sharing))}
+    if "OMP_WAIT_POLICY" not in os.environ:  # a count would override the user's policy
+        settings["GOMP_SPINCOUNT"] = str(_SPINS)
+    return settings
 
 
 class LocalProcess:
     def __init__(self, spec: Spec) -> None:
         python = spec.python or sys.executable
         with self._starting(spec, python) as descriptor:
-            cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-            threads = {"OMP_NUM_THREADS": str(max(1, cores // spec.sharing))}
             self._child = subprocess.Popen(
                 [python, "-P", "-m", serve.__name__, *serve.arguments_for(descriptor, spec)],
-                env={**_DEFAULTS, **threads, **spec.environment, **os.environ},
+                env={**_DEFAULTS, **_thread_settings(spec.sharing), **spec.environment, **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
                 pass_fds=[descriptor],

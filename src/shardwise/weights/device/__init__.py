@@ -6,9 +6,11 @@ Unless it says that it takes an accelerator, every function also works on a mach
 import torch
 
 from shardwise.weights.device.allocator import (
+    MMAP_THRESHOLD_VARIABLE,
     byte_buffer,
     free_bytes,
     host_buffer,
+    keep_freed_memory,
     return_freed_memory,
     take_peak_bytes,
     total_bytes,
@@ -31,6 +33,7 @@ from shardwise.weights.device.streams import Mark, accelerators, beside_compute,
 
 __all__ = [
     "HOST",
+    "MMAP_THRESHOLD_VARIABLE",
     "Mark",
     "PinnableMapping",
     "SharedAllocation",
@@ -48,6 +51,7 @@ __all__ = [
     "free_bytes",
     "host_buffer",
     "identity",
+    "keep_freed_memory",
     "kind",
     "make_deterministic",
     "module_of",

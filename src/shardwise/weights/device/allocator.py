@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 from collections.abc import Collection
 
 import psutil
@@ -11,6 +12,9 @@ from shardwise.base import memory
 from shardwise.weights.device.choice import HOST, current, in_use
 from shardwise.weights.device.driver import DRIVERS
 from shardwise.weights.device.pinning import pinned_bytes
+
+MMAP_THRESHOLD_VARIABLE = "MALLOC_MMAP_THRESHOLD_"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def byte_buffer(nbytes: int, on: torch.device = HOST) -> torch.Tensor:
@@ -44,6 +48,18 @@ def take_peak_bytes() -> int:
     peak = torch.accelerator.max_memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     return peak
+
+
+def keep_freed_memory(on: torch.device) -> None:
+    """From here on, this process uses what it frees again, until `return_freed_memory`. An accelerator always does.
+
+    glibc would hand every gradient back to the system, and the next pass would fault its pages in one by one.
+    A process that was started with a threshold for handing memory back is left as it is.
+    """
+    if on == HOST and MMAP_THRESHOLD_VARIABLE not in os.environ:
+        set_option = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+        set_option(_M_MMAP_MAX, 0)
+        set_option(_M_TRIM_THRESHOLD, -1)
 
 
 def return_freed_memory() -> None:

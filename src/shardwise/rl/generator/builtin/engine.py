@@ -13,7 +13,7 @@ from shardwise.rl.generator.builtin.scheduler import Decoder, Scheduler
 from shardwise.rl.generator.builtin.slot_decoder import SlotDecoder
 from shardwise.rl.generator.engine import NO_TOKENS, Output, connect
 from shardwise.rl.generator.settings import BUILTIN_BATCH, BUILTIN_BATCH_ON_AN_ACCELERATOR, GeneratorSetup
-from shardwise.rl.model import norms, packed, routing
+from shardwise.rl.model import linears, norms, packed, routing
 from shardwise.rl.model.build import on_meta
 from shardwise.rl.model.lora import Adapters, load_base
 from shardwise.rl.model.parking import Parking
@@ -148,6 +148,7 @@ class BuiltinEngine:
 
     def _choose_decoder(self) -> Decoder:
         setup, rotary = self._setup, Rotary(self._model)
+        linears.speed_up(self._model, self._on, self._dtype)
         norms.fuse(self._model, self._on, self._dtype)
         if setup.model.packing and packed.switch_on(self._model, self._on, self._dtype) is None:
             return SlotDecoder(self._model, self._vision, rotary, memory=setup.memory, longest=setup.longest)

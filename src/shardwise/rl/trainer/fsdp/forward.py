@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.rl.algorithms import scores
 from shardwise.rl.algorithms.distribution import Distribution
-from shardwise.rl.model import norms, packed, routing
+from shardwise.rl.model import linears, norms, packed, routing
 from shardwise.rl.model.rotary import Rotary
 from shardwise.rl.model.vision import Vision
 from shardwise.rl.trainer import activations
@@ -39,6 +39,7 @@ class Forward:
         self._model = model
         self._rotary = Rotary(model)
         self._routing, self._row_group = routing.Replay(model), row_group
+        linears.speed_up(model, on, dtype)
         self.fused_norms = norms.fuse(model, on, dtype)
         self.fuses_scores = scores.can_fuse(on, dtype)
         self._after_head = _learn_what_follows_the_head(model, on)

@@ -16,7 +16,7 @@ from shardwise.rl.model.build import fp32_parameters, on_meta
 from shardwise.rl.model.files import has_vision
 from shardwise.rl.model.lora import Adapters, load_base
 from shardwise.rl.model.vision import Vision
-from shardwise.rl.trainer.fsdp import dispatch, sharding, splitting
+from shardwise.rl.trainer.fsdp import dispatch, sharding, splitting, unsharded
 from shardwise.rl.trainer.fsdp.division import Division
 from shardwise.rl.trainer.fsdp.forward import Forward
 from shardwise.rl.trainer.fsdp.mesh import Meshes
@@ -38,6 +38,7 @@ class ShardedModel:
     model: Any
     forward: Forward  # from `start` on
     forward_class = Forward
+    _stand_ins: ExactParameters | unsharded.Unsharded
 
     def __init__(self, setup: TrainerSetup, meshes: Meshes) -> None:
         self._setup, self._meshes, self._device = setup, meshes, device.current()
@@ -76,8 +77,8 @@ class ShardedModel:
         self.release()
 
     def release(self) -> None:
-        """Free what a finished pass has gathered in fp32."""
-        self._exact.release()
+        """Take back what a finished pass has put in the parameters' places."""
+        self._stand_ins.release()
 
     def _on_meta(self, dtype: torch.dtype) -> Any:
         return on_meta(self._setup.model.path, dtype)
@@ -97,8 +98,11 @@ class ShardedModel:
         experts = [self.model.get_submodule(path) for path in self._division.experts]
         for module in experts:
             dispatch.split(module, self._meshes)
+        if unsharded.suits(self.model, self._meshes.dense, self.compute_dtype, tier):
+            self._stand_ins = unsharded.Unsharded(self.model, self._meshes.dense)
+            return
         sharding.shard(self.model, experts, self._meshes, self.compute_dtype, tier, Path(self._setup.offload_folder))
-        self._exact = ExactParameters(self.model, fp32_slots, self._device)
+        self._stand_ins = ExactParameters(self.model, fp32_slots, self._device)
 
 
 class FrozenModel(ShardedModel):
