@@ -82,12 +82,12 @@ class Runs:
     def command(self, name, *settings):
         return [SHARDWISE, *self.arguments(name, *settings)]
 
-    def start(self, arguments, prepare=None):
+    def start(self, arguments, prepare=None, host=None):
         (self.root / "scratch").mkdir(exist_ok=True)
-        return Process().start(_main, list(map(str, arguments)), self.root / "scratch", prepare)
+        return Process(host).start(_main, list(map(str, arguments)), self.root / "scratch", prepare)
 
-    def main(self, arguments, prepare=None):
-        with self.start(arguments, prepare) as process:
+    def main(self, arguments, prepare=None, host=None):
+        with self.start(arguments, prepare, host) as process:
             return process.result()
 
     def attempt(self, name, *settings, prepare=None):
