@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))  # for the tests' processe
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1", GLOO_SOCKET_IFNAME="lo")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICKSTART = Path(__file__).parent.parent / "examples" / "quickstart.yaml"
 
 
 def span(action) -> float:

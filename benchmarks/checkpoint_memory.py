@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from base import QUICKSTART
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 import shardwise
@@ -16,7 +17,6 @@ from tests.support import memory, models
 
 BUDGET = 64 << 20
 LOADERS = ["shardwise.load", "HuggingFaceStorageReader", "set_model_state_dict", "from_pretrained"]
-QUICKSTART = Path(__file__).parent.parent / "examples" / "quickstart.yaml"
 
 
 def make_model(folder: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import obstore
 import torch
-from base import MODEL, judged, print_machine, print_table, print_verdicts
+from base import MODEL, QUICKSTART, judged, print_machine, print_table, print_verdicts
 
 import shardwise
 from shardwise.weights.store import Store
@@ -24,7 +24,6 @@ from tests.bucket.kills import Witness, fork_writer, was_killed
 from tests.support import store
 from tests.support.processes import Process
 
-QUICKSTART = Path(__file__).parent.parent / "examples" / "quickstart.yaml"
 STEPS, ROUNDS, KILLS = 5, 9, 200
 BARE_WAYS = [(4, 32 << 20), (16, 8 << 20), (16, 16 << 20)]  # threads, and bytes a request
 
@@ -34,7 +33,7 @@ def make_steps(folder: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     with tempfile.TemporaryDirectory() as run:
-        settings = [f"run.dir={run}", f"run.steps={STEPS}", "optim.lr=1e-6", "data.val=null"]
+        settings = [f"run.dir={run}", f"run.steps={STEPS}", "optim.lr=1e-6", "optim.schedule=constant", "data.val=null"]
         saving = ["checkpoint.every=1", f"checkpoint.keep={STEPS}"]
         subprocess.run([sys.executable, "-m", "shardwise", "train", QUICKSTART, *settings, *saving], check=True)
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)

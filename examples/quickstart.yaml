@@ -9,7 +9,7 @@ data:
 reward: last_number
 run:
   dir: runs/quickstart
-  steps: 16
+  steps: 20
 rollout:
   prompts: 4
   n: 6
@@ -19,5 +19,6 @@ val:
   temperature: 1.0
 optim:
   lr: 2e-5
+  schedule: linear  # at a constant rate, one late step can undo what was learnt
 trainer:
   gradient_checkpointing: false
