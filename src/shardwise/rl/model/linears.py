@@ -13,7 +13,7 @@ _LEAST_WEIGHTS = 1 << 16  # in a smaller layer, the call costs more than it save
 
 def speed_up(model: nn.Module, on: torch.device, dtype: torch.dtype) -> int:
     """If the device has the product and it passes a trial. Returns how many layers use it."""
-    layers = [module for module in model.modules() if _is_large_and_plain(module)]
+    layers: list[Any] = [module for module in model.modules() if _is_large_and_plain(module)]
     if not layers or not products.available(on, dtype):
         return 0
     fast, plain = (partial(_try, linear, on, dtype) for linear in (products.linear, nn.functional.linear))
