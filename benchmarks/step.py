@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -13,21 +14,27 @@ from itertools import accumulate
 from pathlib import Path
 
 import psutil
-from base import judged, print_machine, print_table, print_verdicts
+from base import QUICKSTART, judged, print_machine, print_table, print_verdicts
+from step_products import Products
 
-QUICKSTART = Path(__file__).parent.parent / "examples" / "quickstart.yaml"
 PROGRAMS = {"shardwise": ["-m", "shardwise", "train"], "TRL": [Path(__file__).with_name("step_trl.py")]}
 COMMON = ("data.val=null", "sync.mode=direct")
 LEAN = ("trainer.offload.optimizer=disk",)
-SEEDS, GOAL, WINDOW = (0, 1, 2), 0.8, 3
+QUICK = ("run.steps=10", "optim.schedule=constant")
+SEEDS, GOAL, WINDOW, EARLY = (0, 1, 2), 0.8, 3, 4
+# Our trainer has glibc keep what it frees, so TRL gets that too where it is timed.
+FOR_SPEED = {"shardwise": {}, "TRL": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}}
 FILLER = "The shop on the corner opens at nine, and sells bread, apples, milk, tea, string and paper. "
 
 
-def run(program: str, *settings: str, config: Path = QUICKSTART, watch_memory: bool = False) -> tuple[list[dict], int]:
+def run(
+    program: str, *settings: str, config: Path = QUICKSTART, watch_memory: bool = False, environment: dict | None = None
+) -> tuple[list[dict], int]:
     """Its steps' metrics, and the peak of all its processes together, a shared page counted once."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *PROGRAMS[program], config, *COMMON, f"run.dir={folder}", *settings]
-        with psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
+        variables = os.environ | ({} if watch_memory else FOR_SPEED[program]) | (environment or {})
+        with psutil.Popen(command, env=variables, stdout=output, stderr=subprocess.STDOUT) as process:
             peak = 0
             while watch_memory and process.poll() is None:
                 with contextlib.suppress(psutil.Error):
@@ -64,6 +71,17 @@ def seconds_to_goal(runs: list[list[dict]]) -> float:
     return next((seconds[at - 1] for at in reached), float("nan"))
 
 
+def print_shares(steps: list[dict]) -> None:
+    """The mean seconds of each phase of these steps, beside those of its matrix products."""
+    products = Products()
+    alone = {"generate": products.generating, "score": lambda _: 0, "train": products.training, "sync": lambda _: 0}
+    rows = [
+        [phase, f"{total([steps], f'time/{phase}') / len(steps):.2f}", f"{statistics.fmean(map(seconds, steps)):.2f}"]
+        for phase, seconds in alone.items()
+    ]
+    print_table(["Phase", "Seconds", "Its matrix products alone"], rows)
+
+
 def draw(results: dict, path: str) -> None:
     from matplotlib.figure import Figure
 
@@ -86,15 +104,15 @@ def main() -> None:
     quick = {program: [] for program in PROGRAMS}
     for seed in SEEDS:
         for program, runs in quick.items():
-            runs.append(run(program, f"run.seed={seed}")[0])
+            runs.append(run(program, *QUICK, f"run.seed={seed}")[0])
     with tempfile.TemporaryDirectory() as folder:
         write_long_prompts(prompts := Path(folder, "long.jsonl"))
-        long = {each: [run(each, f"data.train={prompts}", "rollout.n=8", "run.steps=4")[0]] for each in PROGRAMS}
+        long = {each: [run(each, f"data.train={prompts}", "rollout.n=8", "run.steps=3")[0]] for each in PROGRAMS}
     peaks = {program: run(program, "run.steps=4", watch_memory=True)[1] for program in PROGRAMS}
 
     offloaded = run("shardwise", "run.steps=4", *LEAN, watch_memory=True)[1]
 
-    early = {program: [lines[:4] for lines in runs] for program, runs in quick.items()}
+    early = {program: [lines[:EARLY] for lines in runs] for program, runs in quick.items()}
     rows = [
         [f"{name}, samples a second", *(f"{size * sum(map(len, runs)) / total(runs):.2f}" for runs in each.values())]
         for name, each, size in (
@@ -107,11 +125,13 @@ def main() -> None:
     rows.append(["peak memory of all processes, MiB", *(f"{peak / 2**20:.0f}" for peak in peaks.values())])
     rows.append(["the same, with AdamW's moments on disk", f"{offloaded / 2**20:.0f}", ""])
     print_table(["", *PROGRAMS], rows)
+    print_shares([line for lines in early["shardwise"] for line in lines])
     ours, theirs = quick.values()
     print_verdicts(
         [
             judged("quick start, faster than TRL", total(theirs) / total(ours), "x", at_least=3),
-            judged("long prompts, faster than TRL", total(long["TRL"]) / total(long["shardwise"]), "x", at_least=4),
+            judged("its first 4 steps, faster", total(early["TRL"]) / total(early["shardwise"]), "x", at_least=4),
+            judged("long prompts, faster than TRL", total(long["TRL"]) / total(long["shardwise"]), "x", at_least=10),
             judged("time to the reward, of TRL's", seconds_to_goal(ours) / seconds_to_goal(theirs), "", at_most=0.5),
             judged("sync, of the step", 100 * total(ours, "time/sync") / total(ours), "%", at_most=2),
             judged("peak memory, of TRL's", peaks["shardwise"] / peaks["TRL"], "", at_most=1),

@@ -61,7 +61,7 @@ def common_settings(config) -> dict:
         "max_steps": config.run.steps,
         "seed": config.run.seed,
         "learning_rate": config.optim.lr,
-        "lr_scheduler_type": "constant",
+        "lr_scheduler_type": config.optim.schedule,
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
         "model_init_kwargs": {"dtype": "float32"},
