@@ -22,8 +22,9 @@ COMMON = ("data.val=null", "sync.mode=direct")
 LEAN = ("trainer.offload.optimizer=disk",)
 QUICK = ("run.steps=10", "optim.schedule=constant")
 SEEDS, GOAL, WINDOW, EARLY = (0, 1, 2), 0.8, 3, 4
-# Our trainer has glibc keep what it frees, so TRL gets that too where it is timed.
-FOR_SPEED = {"shardwise": {}, "TRL": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}}
+# Our trainer has glibc keep what it frees, and take huge pages. So TRL gets those too where it is timed.
+GLIBC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+FOR_SPEED = {"shardwise": {}, "TRL": GLIBC}
 FILLER = "The shop on the corner opens at nine, and sells bread, apples, milk, tea, string and paper. "
 
 

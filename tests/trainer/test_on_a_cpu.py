@@ -1,6 +1,8 @@
 """What a step spares a CPU: copies of the weights, page faults, a slow product, and threads that spin."""
 
 import os
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -11,6 +13,7 @@ import torch
 
 from shardwise.rl.model import linears
 from shardwise.rl.workers.local import LocalProcess
+from shardwise.rl.workers.placement import place
 from shardwise.weights import device
 from shardwise.weights.device import products
 from tests.support import models
@@ -70,7 +73,7 @@ def test_one_rank_copies_neither_weights_nor_gradients_unless_it_casts_them(tiny
 def in_a_real_rank(folder, environment):
     """The fewest pages that one of its updates faulted in, and how long its threads spin."""
     os.environ.pop("OMP_WAIT_POLICY", None)
-    os.environ.update(environment)
+    os.environ.update(environment, GLIBC_TUNABLES="")  # or a fault would bring in many pages
     data, faults = [each.datum for each in samples(3)], []
     with driven(config_for(folder), LocalProcess) as trainer:
         rank = max(psutil.Process().children(), key=lambda child: child.memory_info().rss)
@@ -91,3 +94,22 @@ def test_a_rank_keeps_its_gradients_pages_and_spins_briefly(tiny, environment, f
     with Process() as driver:
         faults, found = driver.call(in_a_real_rank, tiny(**WIDE | {"intermediate_size": 36_000}), environment)
     assert (faults > pages, found) == (faults_again, spins)
+
+
+LONG_SLOTS = """
+import psutil, torch
+from shardwise.rl.generator.builtin.slots import Heads, Slots
+from tests.support.memory import resident_rise
+rows = psutil.virtual_memory().total // 8 // (2 << 20)
+with resident_rise() as rise:
+    slots = Slots([Heads(1, 1, 64, 64, torch.float32)], rows, 4096, torch.device("cpu"))
+    slots.clear_up_to(64)
+print(rise.bytes / slots.nbytes)
+"""
+
+
+def test_only_workers_on_a_cpu_get_huge_pages_and_long_slots_still_take_only_what_is_used():
+    on_a_cpu, on_a_gpu = (place(1, 1, 1, 1, accelerators, None).environment for accelerators in (0, 1))
+    assert (list(on_a_cpu), on_a_gpu) == (["GLIBC_TUNABLES"], {})
+    printed = subprocess.check_output([sys.executable, "-c", LONG_SLOTS], env=os.environ | on_a_cpu, timeout=120)
+    assert float(printed) < 0.1

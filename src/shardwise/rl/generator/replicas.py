@@ -168,7 +168,7 @@ class Generator:
         seat, placement = self._placement.generator[at], self._placement
         sharing = placement.sharing(seat.host, placement.generator, at_once=self._ahead)
         setup = replace(self._setup, name=f"generator {at}", devices=seat.devices)
-        spec = Spec(setup.name, setup.generator.python, {}, seat.host, sharing)
+        spec = Spec(setup.name, setup.generator.python, placement.environment, seat.host, sharing)
         return Replica(self._workers.start(spec, GeneratorWorker, setup))
 
     def _deliver(self) -> None:

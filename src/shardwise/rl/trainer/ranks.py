@@ -51,7 +51,7 @@ class Trainer:
         self._address: str | None = None
         self._ranks: list[Remote[TrainerWorker]] = []
         tiers = offload.optimizer, offload.params, offload.reference, offload.teacher, offload.reward_model
-        environment = dict(_RETURN_FREED_MEMORY) if "disk" in tiers else {}
+        environment = dict(_RETURN_FREED_MEMORY) if "disk" in tiers else placement.environment
         if setup.trainer.backend == "megatron" and setup.trainer.tp > 1:  # or its collectives do not overlap
             environment["CUDA_DEVICE_MAX_CONNECTIONS"] = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         for rank, seat in enumerate(placement.trainer):

@@ -23,6 +23,11 @@ class Placement(NamedTuple):
             counts[seat.host] = max(counts.get(seat.host, 0), max(seat.devices) + 1)
         return list(counts.values())
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """For the workers. On a CPU their tensors come from glibc, and huge pages spare them most page faults."""
+        return {} if self.accelerated else {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
     def sharing(self, host: int, side: list[Seat], *, at_once: bool) -> int:
         """How many processes use that host's cores while `side` works. Unless both work at once, it has them all."""
         seats = [*self.trainer, *self.generator] if at_once else side

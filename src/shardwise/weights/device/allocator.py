@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 from collections.abc import Collection
 
@@ -15,6 +16,7 @@ from shardwise.weights.device.pinning import pinned_bytes
 
 MMAP_THRESHOLD_VARIABLE = "MALLOC_MMAP_THRESHOLD_"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_LARGE_PART_OF_A_HOST = 1 / 16
 
 
 def byte_buffer(nbytes: int, on: torch.device = HOST) -> torch.Tensor:
@@ -26,6 +28,16 @@ def byte_buffer(nbytes: int, on: torch.device = HOST) -> torch.Tensor:
 def host_buffer(nbytes: int, accelerators: Collection[torch.device]) -> torch.Tensor:
     """Host bytes that are not filled, for copies to and from these accelerators. If there are any, they are pinned."""
     return pinned_bytes(nbytes, next(iter(accelerators))) if accelerators else byte_buffer(nbytes)
+
+
+def partly_used(shape: tuple[int, ...], dtype: torch.dtype, on: torch.device) -> torch.Tensor:
+    """A tensor that is not filled. On the host, a large one takes memory only where it is written."""
+    tensor = torch.empty(shape, dtype=dtype, device=on)
+    if on == HOST and tensor.nbytes > psutil.virtual_memory().total * _LARGE_PART_OF_A_HOST:
+        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        # A huge page would bring in all that lies around a write.
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_NOHUGEPAGE)
+    return tensor
 
 
 def total_bytes(on: torch.device) -> int:

@@ -39,6 +39,6 @@ class _Linear(torch.autograd.Function):
         (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
         return (
             _product(of_outputs, weight.T, None) if wanted[0] else None,
-            of_outputs.T @ rows if wanted[1] else None,  # oneDNN would first transpose a copy, and gains nothing
+            _product(of_outputs.T, rows.T, None) if wanted[1] else None,
             of_outputs.sum(0) if wanted[2] else None,
         )

@@ -76,8 +76,8 @@ class Slots:
         ]
         # Those of one shape are one tensor, so that a row moves in one copy.
         stacks = {
-            (heads, window, width, dtype): torch.empty(
-                depth, rows, heads, _held(tokens, window), width, dtype=dtype, device=on
+            (heads, window, width, dtype): device.partly_used(
+                (depth, rows, heads, _held(tokens, window), width), dtype, on
             )
             for (heads, window, width, dtype), depth in Counter(kinds).items()
         }
