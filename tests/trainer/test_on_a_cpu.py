@@ -86,7 +86,7 @@ def in_a_real_rank(folder, environment):
 
 @pytest.mark.parametrize(
     ("environment", "faults_again", "spins"),
-    [({}, False, "2000"), ({"MALLOC_MMAP_THRESHOLD_": "262144", "OMP_WAIT_POLICY": "PASSIVE"}, True, None)],
+    [({}, False, "5000"), ({"MALLOC_MMAP_THRESHOLD_": "262144", "OMP_WAIT_POLICY": "PASSIVE"}, True, None)],
     ids=["by default", "as the user says"],
 )
 def test_a_rank_keeps_its_gradients_pages_and_spins_briefly(tiny, environment, faults_again, spins):

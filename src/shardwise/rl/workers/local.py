@@ -30,7 +30,7 @@ _DEFAULTS = {
 }
 # How long an OpenMP thread spins before it sleeps. The default, 300,000, burns the time that a busy host would give
 # the thread that it waits for. This still bridges the gap between two operations.
-_SPINS = 2000
+_SPINS = 5000
 
 
 def _thread_settings(sharing: int) -> dict[str, str]:
