@@ -1,29 +1,19 @@
 """The quick start on many seeds: its held-out reward before and after. Each run has one core."""
 
 import argparse
-import json
 import os
-import subprocess
-import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
-from base import QUICKSTART, judged, print_machine, print_table, print_verdicts
+from base import judged, print_machine, print_table, print_verdicts
+from signals import OURS, run
 
 SEEDS = (8191, 0, 1, 2, 3, 4, 5, 6, 7, 8)
 
 
 def held_out_rewards(settings: list[str], seed: int) -> tuple[float, float]:
     """Before the first step, and after the last."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "shardwise", "train", QUICKSTART, *settings]
-        command += [f"run.seed={seed}", f"run.dir={folder}"]
-        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-        ended = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        assert ended.returncode == 0, ended.stderr
-        first, *_, last = map(json.loads, Path(folder, "validation.jsonl").read_text().splitlines())
+    first, *_, last = run(OURS, "quickstart", *settings, f"run.seed={seed}").validation
     return first["val/reward/mean"], last["val/reward/mean"]
 
 
@@ -33,6 +23,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     options = parser.parse_args()
     print_machine()
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the runs
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         rewards = list(pool.map(partial(held_out_rewards, options.settings), options.seeds))
     rows = [[str(seed), *(f"{each:.2f}" for each in pair)] for seed, pair in zip(options.seeds, rewards, strict=True)]
